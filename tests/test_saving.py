@@ -14,7 +14,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from released_priors import PRIORS
+from released import PRIORS
 
 import pacjax
 from pacjax.record import Record

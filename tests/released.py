@@ -1,0 +1,101 @@
+"""The analyses whose results in tests/data were saved by the release that wrote format 1."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+from scipy.spatial.distance import cdist
+
+import pacjax
+from pacjax import priors
+
+
+def own_model(x):
+    laws = {
+        "uniform": dist.Uniform(-1, 1),
+        "half normal": dist.HalfNormal(),
+        "half cauchy": dist.HalfCauchy(),
+        "exponential": dist.Exponential(),
+        "truncated": dist.TruncatedNormal(low=-1, high=2),
+        "soft laplace": dist.SoftLaplace(0, 1),
+        "logistic": dist.Logistic(),
+        "gamma": dist.Gamma(2.0),
+        "bernoulli": dist.Bernoulli(0.3),
+        "poisson": dist.Poisson(3.0),
+    }
+    offset = sum(numpyro.sample(name, law) for name, law in laws.items())
+    w = numpyro.sample("w", dist.Normal().expand([2]).to_event(1))
+    return x @ (w * numpyro.param("gain", jnp.ones(2))) + 0.01 * offset
+
+
+def _bell(a, b):
+    return np.exp(-cdist(a, b, "sqeuclidean") / 2)
+
+
+def _learned(a, b):
+    return jnp.exp(-jnp.sum((a - b) ** 2) * jnp.exp(numpyro.param("log_rate", 0.0)))
+
+
+PRIORS = {
+    "own_model": own_model,
+    "numpy_kernel": priors.gp(_bell),
+    "learned_kernel": priors.gp(_learned, noise=0.01),
+}
+
+
+def table(num_rows, seed):
+    rng = np.random.default_rng(seed)
+    size = rng.normal(170, 10, num_rows).round(1)
+    colour = rng.choice(["grün", "red"], num_rows)
+    labels = np.where((size > 165) & (colour == "red") | (size > 180), "groß", "small")
+    return pd.DataFrame({"size/cm": size, "colour": colour}), labels
+
+
+def points(num_rows, seed):
+    x = np.random.default_rng(seed).normal(size=(num_rows, 2)).round(2)
+    return x, x[:, 0] * x[:, 1] > 0
+
+
+def halves(num_rows, seed):
+    x = points(num_rows, seed)[0]
+    return x, x[:, 0] > x[:, 1]
+
+
+def heights(num_rows, seed):
+    x = points(num_rows, seed)[0]
+    return x, (x[:, 0] - x[:, 1] / 2).round(3)
+
+
+def distance(scores, y):
+    return jnp.minimum(jnp.abs(scores - y), 1)
+
+
+class Case(NamedTuple):
+    prior: Any
+    make: Any
+    num_rows: int
+    options: Any = None
+
+    @property
+    def test(self):
+        return self.make(5, 1)
+
+    def analyze(self):
+        rows, options = self.make(self.num_rows, 0), self.options or {}
+        return pacjax.analyze(self.prior, *rows, test=self.test, effort=0.1, **options)
+
+
+CASES = {
+    "direct": Case(priors.linear(), halves, 20),
+    "annealed": Case(priors.mlp((2,), "tanh"), halves, 20, {"tolerance": 0}),
+    "learned": Case(priors.linear(), halves, 30, {"prior_fraction": 0.4, "method": "variational"}),
+    "loss": Case(priors.linear(), heights, 20, {"loss": distance}),
+    "linear_table": Case(priors.linear(), table, 60),
+    "rbf": Case(priors.rbf(), points, 8),
+    "own_model": Case(PRIORS["own_model"], points, 16, {"method": "variational"}),
+    "numpy_kernel": Case(PRIORS["numpy_kernel"], points, 3),
+    "learned_kernel": Case(PRIORS["learned_kernel"], points, 11, {"prior_fraction": 0.75}),
+}
