@@ -19,9 +19,9 @@ import numpy as np
 
 import pacjax
 from pacjax import priors
-from pacjax.engines.gp.ep import Propagation
-from pacjax.engines.gp.latent import Latent
-from pacjax.engines.gp.process import Process
+from pacjax.families.process.ep import Propagation
+from pacjax.families.process.latent import Latent
+from pacjax.families.process.moments import Process
 
 FULL = [
     ("mnist", "nngp", 1000),

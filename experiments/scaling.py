@@ -10,9 +10,9 @@ import numpy as np
 
 import pacjax
 from pacjax import devices, priors
-from pacjax.data import Rows
-from pacjax.losses import ModelClassifiers
-from pacjax.priors._compile import compile_model
+from pacjax.data.arrays import Rows
+from pacjax.families.model.classifiers import ModelClassifiers
+from pacjax.families.model.hypotheses import compile_model
 
 # Each with its usual rows and width, and its options. The width is the columns, or hidden units.
 ENGINES: dict[str, tuple[int, int, dict[str, Any]]] = {

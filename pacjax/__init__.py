@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from pacjax._version import __version__
+__version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from pacjax import bounds, luckiness, priors
+    pass
     from pacjax._orthant import orthant
     from pacjax.analysis import analyze
     from pacjax.comparison import Comparison, compare

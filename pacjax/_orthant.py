@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from pacjax import devices
-from pacjax.bounds._budget import Budget
-from pacjax.bounds._checks import count, positive
-from pacjax.data import Rows, check_inputs, first_equal_row
-from pacjax.engines import Request
-from pacjax.engines.gp.latent import Latent
-from pacjax.engines.gp.matrices import check_memory, check_symmetric, submatrix
-from pacjax.engines.gp.sampling import make_sampler
-from pacjax.ensemble import pool
+from pacjax.certificate.certify import spend
+from pacjax.certificate.ensemble import pool
+from pacjax.data.arrays import Rows, check_inputs, first_equal_row
+from pacjax.data.options import Options
+from pacjax.engines import driver
+from pacjax.engines.contract import Problem
 from pacjax.errors import NoAgreementError
+from pacjax.families.process.latent import Latent
+from pacjax.families.process.matrices import check_memory, check_symmetric, submatrix
 
 _EMPTY = (
     "No draw had every coordinate positive: the covariance is singular, or nearly so, and the "
@@ -41,14 +41,12 @@ def orthant(cov: Any, mean: Any = None, *, seed: int = 0, effort: float = 1.0) -
     >>> round(orthant([[1.0, 0.5], [0.5, 1.0]]).log_mass, 1)  # ln 1/3
     -1.1
     """
-    request = Request(
-        0, Budget.of(0.05, 0), positive("effort", effort), count("seed", seed, 0), False
-    )
+    options = Options(tolerance=0, effort=effort, seed=seed, progress=False)
     with devices.turn:
-        return _orthant(cov, mean, request)
+        return _orthant(cov, mean, options)
 
 
-def _orthant(cov: Any, mean: Any, request: Request) -> Orthant:
+def _orthant(cov: Any, mean: Any, options: Options) -> Orthant:
     shape = np.shape(cov)
     if len(shape) != 2 or shape[0] != shape[1]:
         raise ValueError(f"cov must be a square matrix, but has shape {shape}.")
@@ -68,14 +66,15 @@ def _orthant(cov: Any, mean: Any, request: Request) -> Orthant:
     latent = Latent.of(cov, mean, places, ones, "cov")
     if ((np.diag(cov) == 0) & (mean <= 0)).any():
         return Orthant(-math.inf, 0.0, np.zeros((0, size)))
+    problem = Problem(latent, Rows(places, ones, ones), options)
     try:
-        sampler = make_sampler(latent, Rows(places, ones, ones), request, None, None)  # type: ignore[arg-type]
+        plan = next(driver.plans(driver.line_up(problem), problem, spend(options, size), 0.0))
     except NoAgreementError:
         raise NoAgreementError(_EMPTY) from None
-    runs = sampler.make_runs(range(sampler.num_runs), False)
+    runs = driver.make_runs(plan, options.seed, range(plan.num_runs), False)
     values = np.stack([latent.scores(run.particles.T.astype(np.float64)).T for run in runs])
     ensemble = pool(runs, (values > 0).all(axis=2))
     if ensemble is None:
         raise NoAgreementError(_EMPTY)
     samples = np.repeat(values[..., places].reshape(-1, size), ensemble.counts.ravel(), axis=0)
-    return Orthant(ensemble.log_mass, ensemble.log_mass_se, samples, sampler.warnings)
+    return Orthant(ensemble.log_mass, ensemble.log_mass_se, samples, plan.warnings)

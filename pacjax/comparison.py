@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from pacjax.analysis import analyze_study, study_for
-from pacjax.options import Options
+from pacjax.data.options import Options
+from pacjax.data.study import Study
 from pacjax.report import html, plots, text
 from pacjax.result import Result
 
@@ -42,11 +43,19 @@ class Comparison:
             raise ValueError(f"Every prior failed. {reasons}")
         return next(iter(self.results.values()))
 
+    def _words(self) -> tuple[str, pd.DataFrame, list[str]]:
+        kinds = [result._draws.kind for result in self.results.values()]
+        cells, remarks = (
+            text.comparison_cells(self.table, kinds),
+            text.comparison_remarks(self.table, self.results),
+        )
+        return text.comparison_headline(self.table, self.delta), cells, remarks
+
     def __repr__(self) -> str:
-        return text.comparison_report(self.table, self.results, self.delta)
+        return text.comparison_report(*self._words())
 
     def _repr_html_(self) -> str:
-        return html.comparison_report(self.table, self.results, self.delta)
+        return html.comparison_report(*self._words())
 
     def plot(self, *, ax: "Axes | None" = None) -> "Axes":
         """Each prior's certificate beside its held-out loss, tightest first."""
@@ -80,18 +89,13 @@ def compare(
             'priors must be a dict with at least one entry, such as {"linear": priors.linear()}.'
         )
     options = Options(
-        delta,
-        tolerance,
-        loss,
-        method,
-        prior_fraction,
-        optimizer,
-        effort,
-        seed,
-        progress,
-        len(priors),
+        delta, tolerance, loss, method, prior_fraction, optimizer, effort, seed, progress
     )
-    study = study_for(options, x, y, test, classes)
+    return compare_study(priors, study_for(x, y, test, classes, options), options)
+
+
+def compare_study(priors: Mapping[Any, Any], study: Study, options: Options) -> Comparison:
+    options = dataclasses.replace(options, num_priors=len(priors))
     results, rows = {}, {}
     for name, prior in priors.items():
         began = time.perf_counter()
@@ -110,6 +114,7 @@ def compare(
 def _row(name: Any, results: dict[Any, Result]) -> dict[str, Any]:
     result = results[name]
     test_loss = math.nan if result.test_loss is None else result.test_loss
+    verdict = "see warnings" if result.warnings else "ok"
 
     def is_tied(other: Result) -> bool:
         error = math.hypot(result._draws.bound_se, other._draws.bound_se)
@@ -118,7 +123,7 @@ def _row(name: Any, results: dict[Any, Result]) -> dict[str, Any]:
     return {figure: getattr(result, figure) for figure in _FIGURES} | {
         "test_loss": test_loss,
         "gap": result.bound - test_loss,
-        "diagnostics": text.verdict(result),
+        "diagnostics": "poor mixing" if result._poor_mixing else verdict,
         "seconds": result.seconds,
         "tied_with": ", ".join(str(key) for key, other in results.items() if is_tied(other)),
         "error": "",

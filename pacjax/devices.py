@@ -19,8 +19,6 @@ import numpy as np
 from jax.experimental import multihost_utils
 from threadpoolctl import ThreadpoolController
 
-from pacjax.data import Rows
-
 T = TypeVar("T")
 U = TypeVar("U")
 
@@ -81,37 +79,6 @@ class _OneBlasThread:
 
 one_blas_thread = _OneBlasThread()
 """On small matrices BLAS's own threads cost more than they give, and spin between calls."""
-
-
-def as_working(x: np.ndarray, dtype: Any) -> np.ndarray:
-    """Floats in the working precision; whole numbers stay whole, since they may be indices."""
-    whole = np.int64 if np.dtype(dtype) == np.float64 else np.int32
-    if x.dtype.kind in "iu" and np.iinfo(whole).min <= x.min() and x.max() <= np.iinfo(whole).max:
-        return x.astype(whole, copy=False)
-    with np.errstate(over="ignore"):
-        cast = x.astype(dtype, copy=False)
-    if x.dtype.itemsize > cast.dtype.itemsize and not np.isfinite(cast).all():
-        raise ValueError(
-            f"The data reach {np.abs(x).max():.3g}, beyond {cast.dtype}. Rescale them by a "
-            'constant, or call jax.config.update("jax_enable_x64", True).'
-        )
-    return cast
-
-
-def as_traced(values: np.ndarray, dtype: np.dtype, function: str, name: str) -> np.ndarray:
-    """New values in the type that a function was frozen for, provided that none is truncated."""
-    with np.errstate(invalid="ignore"):
-        cast = values.astype(dtype, copy=False)
-    if cast.dtype.kind == "i" and (cast != values).any():
-        raise ValueError(
-            f"The {function} was given whole numbers in training, but these rows have fractions "
-            f"or are beyond {cast.dtype}. Pass {name}.astype(float) to analyze."
-        )
-    return cast
-
-
-def working_rows(rows: Rows, dtype: Any) -> Rows:
-    return Rows(as_working(rows.x, dtype), as_working(rows.y, dtype), rows.index)
 
 
 def runs_per_batch() -> int:

@@ -10,17 +10,17 @@ from jax import Array
 from numpyro.infer.mcmc import MCMCKernel
 
 from pacjax import devices
-from pacjax.engines.smc import frames
-from pacjax.engines.smc.inspect import inspect
-from pacjax.engines.smc.moves import (
+from pacjax.engines.anneal import frames
+from pacjax.engines.anneal.inspect import inspect
+from pacjax.engines.anneal.moves import (
     Walkers,
     coordinate_moves,
     hamiltonian_move,
     random_numbers,
     walkers_at,
 )
-from pacjax.engines.smc.potential import FULL_STRENGTH, Potential, Problem, evaluate, force
-from pacjax.losses import ModelClassifiers
+from pacjax.engines.anneal.potential import FULL_STRENGTH, Potential, Terrain, evaluate, force
+from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.result import Result
 
 _INSIDE = Potential(0.0, 1.0, math.inf)
@@ -30,7 +30,7 @@ _MAX_FITTED = 512
 _NUM_REFITS = 4
 
 
-class _State(NamedTuple):
+class _Chain(NamedTuple):
     i: Array
     z: dict[str, Array]
     """The sites' values, under the name that NumPyro's kernels use."""
@@ -54,13 +54,13 @@ class VersionSpaceKernel(MCMCKernel):
     def __init__(self, result: Result) -> None:
         if not isinstance(result, Result):
             raise TypeError(f"result must come from pacjax.analyze, but is {result!r}.")
-        classifiers = result._predictor.classifiers
-        if result._origin is None or not isinstance(classifiers, ModelClassifiers):
+        classifiers = result._classifiers
+        if result._making is None or not isinstance(classifiers, ModelClassifiers):
             raise ValueError(
                 "VersionSpaceKernel needs a NumPyro prior and its data, which a loaded result or "
                 "a Gaussian process does not have. Pass what analyze returned for a NumPyro model."
             )
-        if result.target != "version space":
+        if result._draws.kind != "version space":
             raise ValueError(
                 f"The result's target is {result.target!r}, not the version space. Call analyze "
                 "with tolerance=0."
@@ -71,20 +71,20 @@ class VersionSpaceKernel(MCMCKernel):
         self._log_counts = np.log(result._draws.counts[held])
         self._sites = {name: values[held] for name, values in result._sites.items()}
         with devices.precision(classifiers.hypotheses.dtype):
-            problem = Problem.of(classifiers, result._origin[0].study.rows)
-            self._problem = inspect(problem, 0).problem
+            terrain = Terrain.of(classifiers, result._making.origin.study.rows)
+            self._terrain = inspect(terrain, 0).terrain
             self._fit_moves()
 
     def _fit_moves(self) -> None:
         """Soften the walls as far as the nearest typically lies, and fit a frame to the draws."""
-        problem = self._problem
+        terrain = self._terrain
         z = self._particles[:: math.ceil(len(self._particles) / _MAX_FITTED)]
-        nearest = float(np.median(np.abs(evaluate(problem, jnp.asarray(z)).margins).min(axis=1)))
+        nearest = float(np.median(np.abs(evaluate(terrain, jnp.asarray(z)).margins).min(axis=1)))
         self._steer = Potential(FULL_STRENGTH, 1 / nearest if nearest > 0 else 1.0, 0.0)
-        smooth = slice(None) if problem.smooth is None else problem.smooth
+        smooth = slice(None) if terrain.smooth is None else terrain.smooth
         positions, forces = (
             z[:, smooth],
-            np.asarray(force(problem, self._steer, jnp.asarray(z)))[:, smooth],
+            np.asarray(force(terrain, self._steer, jnp.asarray(z)))[:, smooth],
         )
         size = positions.shape[1]
         self._frame = frames.prior_frame(size, z.dtype)
@@ -95,7 +95,7 @@ class VersionSpaceKernel(MCMCKernel):
     def sample_field(self) -> str:
         return "z"
 
-    def get_diagnostics_str(self, state: _State) -> str:
+    def get_diagnostics_str(self, state: _Chain) -> str:
         return "for exploring; not certified"
 
     def _find(self, values: dict[str, Any]) -> Array:
@@ -108,21 +108,21 @@ class VersionSpaceKernel(MCMCKernel):
         ]
         return jnp.stack(same).all(axis=0)
 
-    def _start(self, key: Array, allowed: Array, num_warmup: int) -> _State:
+    def _start(self, key: Array, allowed: Array, num_warmup: int) -> _Chain:
         key, pick = jax.random.split(key)
         place = jax.random.categorical(pick, jnp.where(allowed, self._log_counts, -jnp.inf))
         z = jnp.asarray(self._particles)[place][None]
         step_size, zero = jnp.asarray(0.1, z.dtype), jnp.zeros((), z.dtype)
-        walkers = walkers_at(self._problem, _INSIDE, z)
+        walkers = walkers_at(self._terrain, _INSIDE, z)
         counts = jnp.zeros((), int), jnp.asarray(num_warmup)
-        return _State(counts[0], self._values(z), walkers, step_size, zero, counts[1], key)
+        return _Chain(counts[0], self._values(z), walkers, step_size, zero, counts[1], key)
 
     def _values(self, z: Array) -> dict[str, Array]:
-        return {name: value[0] for name, value in self._problem.hypotheses.sites(z).items()}
+        return {name: value[0] for name, value in self._terrain.hypotheses.sites(z).items()}
 
     def init(
         self, rng_key: Array, num_warmup: int, init_params: Any, model_args: Any, model_kwargs: Any
-    ) -> _State:
+    ) -> _Chain:
         chains = jax.random.key_data(rng_key).shape[:-1]  # not empty if they are vectorised
         many, allowed = bool(chains), jnp.ones(chains + self._log_counts.shape, bool)
         if init_params is not None:
@@ -136,13 +136,13 @@ class VersionSpaceKernel(MCMCKernel):
             start = jax.vmap(self._start, (0, 0, None)) if many else self._start
             return start(rng_key, allowed, num_warmup)
 
-    def _step(self, state: _State) -> _State:
-        problem, walkers, dtype = self._problem, state.walkers, self._particles.dtype
+    def _step(self, state: _Chain) -> _Chain:
+        terrain, walkers, dtype = self._terrain, state.walkers, self._particles.dtype
         key, use = jax.random.split(state.rng_key)
         bits, chance = jax.random.bits(use, (2,), jnp.uint32), jnp.ones(1, dtype)
         if size := len(self._frame.mean):
             walkers, chance = hamiltonian_move(
-                problem,
+                terrain,
                 _INSIDE,
                 self._steer,
                 self._frame,
@@ -151,17 +151,17 @@ class VersionSpaceKernel(MCMCKernel):
                 walkers,
                 *random_numbers(bits, 1, size, dtype),
             )
-        if problem.flat is not None:
+        if terrain.flat is not None:
             walkers = coordinate_moves(
-                problem, _INSIDE, jnp.asarray(problem.flat.size), walkers, bits
+                terrain, _INSIDE, jnp.asarray(terrain.flat.size), walkers, bits
             )
         gain = jnp.where(state.i < state.num_warmup, 2 / jnp.sqrt(state.i + 10), 0)
         step_size = jnp.minimum(state.step_size * jnp.exp(gain * (chance[0] - _ACCEPTANCE)), 1.3)
         values = self._values(walkers.particles.z)
-        return _State(
+        return _Chain(
             state.i + 1, values, walkers, step_size.astype(dtype), chance[0], state.num_warmup, key
         )
 
-    def sample(self, state: _State, model_args: Any, model_kwargs: Any) -> _State:
+    def sample(self, state: _Chain, model_args: Any, model_kwargs: Any) -> _Chain:
         with devices.precision(self._particles.dtype):
             return (jax.vmap(self._step) if state.i.ndim else self._step)(state)

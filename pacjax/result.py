@@ -3,23 +3,26 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from pacjax import devices
-from pacjax.bounds._checks import count, open_unit
-from pacjax.certify import Source, certify
-from pacjax.data import check_lengths
-from pacjax.ensemble import Run
-from pacjax.labels import check_labels, encode_labels
-from pacjax.losses import Classifiers
-from pacjax.predictor import Predictor, describe, restore, spread
-from pacjax.record import Draws, Record
-from pacjax.report import groups, html, plots, saving, text
-from pacjax.report.files import PathLike
+from pacjax.bounds.checks import count, open_unit
+from pacjax.certificate.certify import Origin, certify
+from pacjax.certificate.record import Draws, Record
+from pacjax.data.arrays import check_lengths
+from pacjax.data.labels import check_labels, encode_labels
+from pacjax.data.randomness import resample
+from pacjax.data.study import Features
+from pacjax.engines import driver
+from pacjax.engines.contract import Run
+from pacjax.families.base import Classifiers
+from pacjax.families.table import restore
+from pacjax.report import diagnostics, html, plots, text
+from pacjax.storage import groups, saving
+from pacjax.storage.files import PathLike
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,31 +41,33 @@ class Result(Record):
     """
 
     _draws: Draws
-    _predictor: Predictor
-    _origin: tuple[Source, Sequence[Run]] | None
-    """What `extend` needs; a loaded result has none."""
+    _features: Features
+    _classifiers: Classifiers | None
+    """None after a load that lacked the user's own prior."""
+    _making: "Making | None" = None
     _saved: saving.Saved | None = None
-    """What a loaded result was read from."""
+    """A result has one of these two: what `extend` needs, or what it was read from."""
+    _poor_mixing: bool = False
 
     def __repr__(self) -> str:
-        return text.report(self)
+        return text.report(self, self._draws.kind)
 
     def _repr_html_(self) -> str:
-        return html.report(self)
+        return html.report(self, self._draws.kind)
 
     @functools.cached_property
     def _sites(self) -> dict[str, np.ndarray]:
         """Of every particle."""
-        return self._saved.sites if self._saved else self._classifiers.sites(self._draws.particles)
+        return self._saved.sites if self._saved else self._predictor.sites(self._draws.particles)
 
     @property
-    def _classifiers(self) -> Classifiers:
-        if self._predictor.classifiers is None:
+    def _predictor(self) -> Classifiers:
+        if self._classifiers is None:
             raise ValueError(
                 "A file does not hold your own model or kernel. To predict, load it with "
                 "pacjax.load(path, prior=your_prior)."
             )
-        return self._predictor.classifiers
+        return self._classifiers
 
     @property
     def samples(self) -> dict[str, np.ndarray]:
@@ -81,7 +86,7 @@ class Result(Record):
     def _members(self, x: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         counts = self._draws.counts
         held = counts > 0
-        return self._draws.particles[held], counts[held] / counts.sum(), self._predictor.features(x)
+        return self._draws.particles[held], counts[held] / counts.sum(), self._features(x)
 
     def predict_proba(self, x: Any) -> np.ndarray:
         """(rows, classes): the share of the ensemble that votes for each of ``classes``.
@@ -90,30 +95,27 @@ class Result(Record):
         """
         if self.classes is None:
             raise ValueError("y is real-valued, so there are no classes to vote on. Use predict.")
-        return self._classifiers.vote(*self._members(x))
+        return self._predictor.vote(*self._members(x))
 
     def predict(self, x: Any) -> np.ndarray:
         """The majority vote, in your own labels; for real-valued y, the ensemble's mean score."""
         if self.classes is None:
-            return self._classifiers.mean_scores(*self._members(x))
+            return self._predictor.mean_scores(*self._members(x))
         return self.classes[self.predict_proba(x).argmax(axis=1)]
 
     def extend(self, num_runs: int = 8, *, progress: bool | None = None) -> "Result":
         """A new result with more runs of the same plan pooled in. It costs no δ, however often."""
-        if self._origin is None:
+        if self._making is None:
             raise ValueError(
                 "A loaded result has no sampler, so it cannot be extended. Call analyze with the "
                 "same data and settings, which repeats these runs, and extend that."
             )
-        source, runs = self._origin
-        numbers = range(len(runs), len(runs) + count("num_runs", num_runs))
-        show = source.settings["progress"] if progress is None else progress
+        show = self.settings["progress"] if progress is None else progress
         with devices.turn:
             began = time.perf_counter() - self.seconds
-            runs = [*runs, *source.sampler.make_runs(numbers, show)]
-            extended = make_result(self._predictor.prior, source, runs, began)
+            extended = self._making.with_runs(count("num_runs", num_runs), show).result()
         assert extended is not None, "runs that were alive are still in the pool"
-        return extended
+        return dataclasses.replace(extended, seconds=time.perf_counter() - began)
 
     def to_arviz(self) -> Any:
         """The draws as the installed ArviZ takes them: a DataTree, or before 1.0 InferenceData.
@@ -131,12 +133,12 @@ class Result(Record):
         """
         draws = self._draws
         if self._saved is not None:
-            description, versions = self._saved.predictor, self._saved.versions
+            state, versions = self._saved.state, self._saved.versions
         else:
-            assert self._origin is not None
-            x, versions = self._origin[0].study.rows.x, saving.library_versions()
-            description = describe(self._predictor, draws.particles, draws.counts, x)
-        saving.save(path, saving.Saved(self, draws, self._sites, description, versions))
+            assert self._making is not None
+            origin, versions = self._making.origin, saving.library_versions()
+            state = origin.family.state(draws.particles, draws.counts, origin.study.rows.x)
+        saving.save(path, saving.Saved(self, draws, self._sites, self._features, state, versions))
 
     def plot_losses(self, *, ax: "Axes | None" = None) -> "Axes":
         """The spread of training and held-out losses over the draws, with the bound marked."""
@@ -150,17 +152,17 @@ class Result(Record):
         """The vote and some draws' decision boundaries, around labelled rows of two numbers."""
         if self.classes is None:
             raise ValueError("y is real-valued, so there are no boundaries. Plot predict(x).")
-        rows, labels = self._predictor.features(x), check_labels(y)
+        rows, labels = self._features(x), check_labels(y)
         check_lengths(rows, labels)
         index = encode_labels(labels, self.classes)[1]
-        is_table = self._predictor.features.encoder is not None
+        is_table = self._features.encoder is not None
         names, points = plots.two_inputs(x if is_table else rows)
         across, up = plots.ticks_around(points, _GRID_SIZE)
         grid: Any = np.stack(np.meshgrid(across, up), axis=2).reshape(-1, 2)
         grid = pd.DataFrame(grid, columns=names) if is_table else grid.reshape(-1, *rows.shape[1:])
         votes = self.predict_proba(grid).reshape(len(up), len(across), -1)
-        shown = spread(self._draws.particles, self._draws.counts, _NUM_BOUNDARIES)
-        scores = self._predictor.scores(shown, self._predictor.features(grid))
+        shown = self._draws.particles[resample(self._draws.counts, _NUM_BOUNDARIES)]
+        scores = self._predictor.scores(shown, self._features(grid))
         scores = scores.reshape(len(shown), len(up), len(across), *scores.shape[2:])
         plane = plots.Plane(across, up, votes, scores, names)
         return plots.boundaries(plane, points, index, self.classes, ax)
@@ -178,21 +180,53 @@ def load(path: PathLike, prior: Any = None) -> Result:
         ValueError: The file is damaged, foreign or too new, or ``prior`` is another prior.
     """
     saved = saving.load(path)
-    checked = spread(np.arange(len(saved.draws.counts)), saved.draws.counts, _NUM_CHECKED_DRAWS)
+    draws, checked = saved.draws, resample(saved.draws.counts, _NUM_CHECKED_DRAWS)
     sites = {name: values[checked] for name, values in saved.sites.items()}
     with devices.turn:
-        predictor = restore(saved.predictor, prior, saved.draws.particles[checked], sites)
-    return Result(
-        **vars(saved.record), _draws=saved.draws, _predictor=predictor, _origin=None, _saved=saved
-    )
+        classifiers = restore(saved.state, prior, draws.particles[checked], sites)
+    held: dict[str, Any] = vars(saved.record) | {"_draws": draws, "_features": saved.features}
+    return Result(**held, _classifiers=classifiers, _saved=saved)
 
 
-def make_result(prior: Any, source: Source, runs: Sequence[Run], began: float) -> Result | None:
-    """None if no run has a particle in the target."""
-    found = certify(source, runs)
-    if found is None:
-        return None
-    record, draws = found
-    predictor = Predictor(prior, source.study.features, source.sampler.classifiers)
-    figures: dict[str, Any] = vars(record) | {"seconds": time.perf_counter() - began}
-    return Result(**figures, _draws=draws, _predictor=predictor, _origin=(source, runs))
+class Making(NamedTuple):
+    """An analysis, and its runs so far."""
+
+    origin: Origin
+    runs: list[Run]
+    settings: dict[str, Any]
+    warnings: tuple[str, ...]
+
+    def with_runs(self, num_runs: int, progress: bool) -> "Making":
+        numbers = range(len(self.runs), len(self.runs) + num_runs)
+        more = driver.make_runs(self.origin.plan, self.origin.options.seed, numbers, progress)
+        return self._replace(runs=self.runs + more)
+
+    def result(self) -> Result | None:
+        """None if no run has a particle in the target."""
+        if (found := certify(self.origin, self.runs)) is None:
+            return None
+        (figures, draws, evaluation), (plan, family, study, options, *_) = found, self.origin
+        table, masses = diagnostics.summarise(draws), figures.run_log_masses
+        poor = list(plan.warnings)
+        if draws.kind != "variational":  # independent draws have nothing to mix
+            poor += diagnostics.check_spread(masses) + diagnostics.check_mixing(table, draws)
+        warnings = [*self.warnings, *family.warnings(draws.particles, draws.counts), *poor]
+        return Result(
+            **vars(figures),
+            target=text.name_target(plan.target, figures.num_certified, options.loss is not None),
+            classes=study.classes,
+            diagnostics=table,
+            warnings=(
+                *warnings,
+                *diagnostics.check_dead(masses),
+                *diagnostics.check_scores(evaluation),
+            ),
+            notes=study.notes + plan.notes,
+            settings=self.settings,
+            seconds=0.0,
+            _draws=draws,
+            _features=study.features,
+            _classifiers=family.classifiers,
+            _making=self,
+            _poor_mixing=bool(poor),
+        )

@@ -1,5 +1,6 @@
-"""The analyses whose results in tests/data were saved by the release that wrote format 1."""
+"""The analyses whose results in tests/fixtures were saved by the release that wrote format 1."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ from scipy.spatial.distance import cdist
 
 import pacjax
 from pacjax import priors
+
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def own_model(x):

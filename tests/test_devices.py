@@ -72,7 +72,7 @@ def test_work_reaches_every_device_and_importing_changes_nothing():
 def test_runs_vectorised_as_on_an_accelerator(monkeypatch):
     monkeypatch.setattr(devices, "runs_per_batch", lambda: 4)
     x = np.linalg.cholesky(datasets.equicorrelated(9, 0.5))
-    monkeypatch.setattr("pacjax.engines.linear.find", lambda *_: None)
+    monkeypatch.setattr("pacjax.engines.polytope.direct.Direct.pilot", lambda *_: None)
     result = pacjax.analyze(priors.linear(intercept=False), x, np.ones(9), effort=0.1).extend(3)
     assert len(set(result.run_log_masses)) == 11
     assert abs(result.log_mass + np.log(10)) < 3.5 * result.log_mass_se
@@ -112,7 +112,7 @@ def test_threads_give_what_one_after_another_gives_and_leave_the_settings():
 def test_ctrl_c_stops_work_that_would_take_hours():
     program = """
         import signal, numpy as np, pacjax
-        from pacjax.engines.smc import work
+        from pacjax.engines.anneal import work
         signal.signal(signal.SIGINT, signal.default_int_handler)
         work._WORTH = work._MAX_COST = 1e20
         pacjax.analyze(pacjax.priors.linear(), np.eye(20), np.ones(20), tolerance=0.1)

@@ -6,7 +6,7 @@ import math
 import numpy as np
 from scipy import special
 
-from pacjax.bounds._checks import closed_unit, count, non_negative, open_unit, positive, round_up
+from pacjax.bounds.checks import closed_unit, count, non_negative, open_unit, positive, round_up
 
 
 def kl_inverse(q: float, c: float) -> float:

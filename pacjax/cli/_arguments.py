@@ -5,7 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from pacjax._version import __version__
+from pacjax import __version__
+from pacjax.engines.table import methods
 
 PRIOR_NAMES = ("linear", "mlp", "rbf", "rbf-short", "rbf-long", "nngp", "conv_gp")
 
@@ -100,7 +101,7 @@ def _add_analysis(parser: argparse.ArgumentParser, action: Any, default: str) ->
     )
     add(
         "--method",
-        choices=["auto", "smc", "gp", "variational"],
+        choices=methods(),
         default="auto",
         help="the engine (auto, which goes by the prior)",
     )

@@ -1,28 +1,21 @@
 """Compiled code kept between runs. It is run as found, so nobody else may be able to write it."""
 
-import contextlib
 import os
 import stat
 import sys
 import warnings
 from pathlib import Path
 
+import platformdirs
+
 _VARIABLE = "PACJAX_CACHE"
 _MAX_BYTES = 300_000_000
 
 
-def _home() -> Path:
-    if given := os.environ.get(_VARIABLE):
-        return Path(given).expanduser().absolute()
-    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME", "")
-    if os.path.isabs(base):
-        return Path(base, "pacjax")
-    return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "pacjax"
-
-
 def private_folder() -> Path:
     """Made if it is missing. Raises OSError if anyone else could have put code in it."""
-    home = _home()
+    usual = platformdirs.user_cache_dir("pacjax", appauthor=False, opinion=False)
+    home = Path(os.environ.get(_VARIABLE) or usual).expanduser()
     home.mkdir(0o700, parents=True, exist_ok=True)
     folder = home.resolve() / "compiled"
     folder.mkdir(0o700, exist_ok=True)
@@ -38,23 +31,11 @@ def private_folder() -> Path:
     return folder
 
 
-def _trim(folder: Path) -> None:
-    """Keep the newest entries, up to the size limit."""
-    total = 0
-    with contextlib.suppress(OSError):  # another run may be trimming too
-        for entry in sorted(folder.glob("*-cache"), key=lambda path: -path.stat().st_mtime):
-            total += entry.stat().st_size
-            if total > _MAX_BYTES:
-                entry.unlink()
-
-
 def enable() -> None:
     import jax
 
-    if (
-        os.environ.get(_VARIABLE, "").lower() in ("off", "0")
-        or jax.config.jax_compilation_cache_dir
-    ):
+    off = os.environ.get(_VARIABLE, "").lower() in ("off", "0")
+    if off or jax.config.jax_compilation_cache_dir:
         return
     try:
         folder = private_folder()
@@ -62,7 +43,7 @@ def enable() -> None:
         advice = f"Set {_VARIABLE} to another folder, or to off"
         print(f"pacjax: compiled code is not kept: {error}. {advice}.", file=sys.stderr)
         return
-    _trim(folder)
+    jax.config.update("jax_compilation_cache_max_size", _MAX_BYTES)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # A damaged entry or a full disk only costs a compilation.

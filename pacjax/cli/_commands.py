@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import functools
-import re
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,14 +11,16 @@ import pacjax
 from pacjax.cli import _cache
 from pacjax.cli._arguments import PRIOR_NAMES
 from pacjax.cli._messages import with_flags
-from pacjax.cli.reader import Table, read_table
+from pacjax.data.options import Options
+from pacjax.data.randomness import HOLDOUT, generator
+from pacjax.data.readers import Table, read_table
+from pacjax.data.study import MANY_VALUES, split_rows
 
 if TYPE_CHECKING:
     from pacjax import Comparison, Result
 
 _READING = ("separator", "decimal", "encoding", "sheet")
 _OPTIONS = ("delta", "tolerance", "method", "prior_fraction", "effort", "seed")
-_HOLDOUT_STREAM = 1000  # apart from every stream that the analysis takes from the same seed
 _DEMO_ROWS = 200
 
 
@@ -32,20 +33,9 @@ class _Data:
     """Of the rows of ``x`` among the file's rows of data."""
     notes: tuple[str, ...]
 
-    def translate(self, message: str) -> str:
-        """The library counts the rows of ``x`` from 0."""
 
-        def renumber(found: re.Match[str]) -> str:
-            first, second = (self.positions[int(number)] + 1 for number in found.groups())
-            return f"Data rows {first} and {second} (counting from 1)"
-
-        return with_flags(
-            re.sub(r"\bRows (\d+) and (\d+)(?= are equal| became)", renumber, message)
-        )
-
-    def annotate(self, result: "Result") -> "Result":
-        warnings = tuple(map(self.translate, result.warnings))
-        return dataclasses.replace(result, notes=self.notes + result.notes, warnings=warnings)
+def _in_flags(result: "Result") -> "Result":
+    return dataclasses.replace(result, warnings=tuple(map(with_flags, result.warnings)))
 
 
 def _held_and_kept(num_rows: int, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -56,15 +46,12 @@ def _held_and_kept(num_rows: int, share: float, seed: int) -> tuple[np.ndarray, 
             f"--holdout {share:g} of {num_rows} rows leaves none to "
             f"{'hold out' if size == 0 else 'certify'}. Move it toward 0.5."
         )
-    rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(_HOLDOUT_STREAM,)))
-    held, kept = np.split(rng.permutation(num_rows), [size])
+    held, kept = np.split(generator(seed, HOLDOUT).permutation(num_rows), [size])
     return np.sort(held), np.sort(kept)
 
 
 def _set_aside(arguments: argparse.Namespace, num_rows: int) -> np.ndarray:
     """The file's rows that the analysis will set aside for the prior."""
-    from pacjax.study import split_rows  # JAX is slow to import, so a bad cell is reported first
-
     rows = np.arange(num_rows)
     if arguments.holdout is not None:
         rows = _held_and_kept(num_rows, arguments.holdout, arguments.seed)[1]
@@ -83,7 +70,7 @@ def _read(arguments: argparse.Namespace) -> _Data:
     set_aside = functools.partial(_set_aside, arguments)
     table = read_table(arguments.file, arguments.target, **options, set_aside=set_aside)
     num_values = len(np.unique(table.y))
-    if num_values < 2 or num_values > max(20, len(table.y) / 2):
+    if num_values < 2 or num_values > max(MANY_VALUES, len(table.y) / 2):
         raise ValueError(
             f"Column {arguments.target!r} has {num_values:,} different value"
             f"{'s' * (num_values > 1)} in {len(table.y):,} rows, so it does not hold classes. "
@@ -124,19 +111,24 @@ def run(arguments: argparse.Namespace) -> "Result | Comparison":
     if arguments.command == "demo":
         return _demo()
     data = _read(arguments)
+    from pacjax import analysis, comparison  # JAX is slow to import, so a bad file is named first
+
     _cache.enable()
     priors = _choose_priors(arguments, data)
-    options: dict[str, Any] = {name: getattr(arguments, name) for name in _OPTIONS}
-    options["test"] = data.test
+    options = Options(**{name: getattr(arguments, name) for name in _OPTIONS})
+    study = analysis.study_for(data.x, data.y, data.test, None, options)
+    study = dataclasses.replace(
+        study,
+        notes=data.notes + study.notes,
+        row_numbers=data.positions[study.row_numbers] + 1,
+        row_names="Data rows {} and {} (counting from 1)",
+    )
     if arguments.command == "analyze":
         (prior,) = priors.values()
-        try:
-            return data.annotate(pacjax.analyze(prior, data.x, data.y, **options))
-        except pacjax.NoAgreementError as error:
-            raise pacjax.NoAgreementError(data.translate(str(error))) from error
-    found = pacjax.compare(priors, data.x, data.y, **options)
-    table = found.table.assign(error=found.table["error"].map(data.translate))
-    results = {name: data.annotate(result) for name, result in found.results.items()}
+        return _in_flags(analysis.analyze_study(prior, study, options))
+    found = comparison.compare_study(priors, study, options)
+    table = found.table.assign(error=found.table["error"].map(with_flags))
+    results = {name: _in_flags(result) for name, result in found.results.items()}
     return dataclasses.replace(found, table=table, results=results)
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pacjax
 from pacjax.cli._messages import prior_files
-from pacjax.report.files import check_writable, write_atomically
+from pacjax.storage.files import check_writable, write_atomically
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -3,14 +3,16 @@
 A prior may depend on the table's shape, but never on the values in its rows.
 """
 
+import functools
 import math
+import os
+import runpy
 import sys
-import types
 from pathlib import Path
 from typing import Any
 
 from pacjax import priors
-from pacjax.priors._gaussian import GaussianProcess
+from pacjax.families.table import FAMILIES
 
 # Past these sizes a prior takes many minutes, so `compare` tries it only when asked to.
 _MAX_PROCESS_ROWS = 5000
@@ -44,37 +46,29 @@ def default_names(shape: tuple[int, ...], num_classes: int, method: str) -> list
     return names
 
 
-def _run_file(file: str, number: int) -> types.ModuleType:
+def _run_file(file: str) -> dict[str, Any]:
     path = Path(file).expanduser().absolute()
-    try:
-        code = compile(path.read_bytes(), str(path), "exec", dont_inherit=True)
-    except OSError as error:
-        raise ValueError(f"Cannot read the prior's file {file}: {error.strerror}.") from error
-    except SyntaxError as error:
-        raise ValueError(f"{file}, line {error.lineno}: SyntaxError: {error.msg}.") from error
-    module = types.ModuleType(f"pacjax_prior_{number}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module  # dataclasses look their module up
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        raise ValueError(f"Cannot read the prior's file {file}. Check its name and permissions.")
     sys.path.append(str(path.parent))  # last, so that a neighbour cannot hide a library
     try:
-        exec(code, vars(module))
+        return runpy.run_path(str(path), run_name="pacjax_prior")
+    except SyntaxError as error:
+        where = file if error.filename == str(path) else error.filename
+        raise ValueError(f"{where}, line {error.lineno}: SyntaxError: {error.msg}.") from error
     except SystemExit as error:
         raise ValueError(
             f'{file} exits when it is imported. Put its script under if __name__ == "__main__".'
         ) from error.with_traceback(None)
-    return module
 
 
 def from_files(texts: list[str]) -> dict[str, Any]:
     """The prior that each FILE:NAME stands for. Each file is run once."""
-    modules: dict[str, types.ModuleType] = {}
-    found = {}
+    run, found = functools.cache(_run_file), {}
     for text in texts:
         file, _, name = text.rpartition(":")
-        if file not in modules:
-            modules[file] = _run_file(file, len(modules))
-        found[text] = getattr(modules[file], name, None)
-        if not callable(found[text]) and not isinstance(found[text], GaussianProcess):
+        found[text] = run(file).get(name)
+        if not any(family.takes(found[text]) for family in FAMILIES):
             raise ValueError(
                 f"{file} defines no prior called {name!r}. Name a NumPyro model, or a variable "
                 "that holds one of pacjax.priors."

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pacjax.bounds._checks import open_unit
-from pacjax.data import check_inputs, check_lengths
-from pacjax.labels import encode_labels
+from pacjax.bounds.checks import open_unit
+from pacjax.data.arrays import check_inputs, check_lengths
+from pacjax.data.labels import encode_labels
 from pacjax.luckiness._compression import compression_bound
 from pacjax.luckiness._fit import compression_size, fit_hard_margin, fit_soft_margin
 from pacjax.luckiness._margin import cap_bound, fat_shattering_bound, gaussian_bound

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pacjax.bounds._checks import count, open_unit, round_up
+from pacjax.bounds.checks import count, open_unit, round_up
 
 
 def _log_inclusion(size: int, m: int) -> np.ndarray:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pacjax.bounds._checks import count, non_negative, open_unit, round_up
+from pacjax.bounds.checks import count, non_negative, open_unit, round_up
 
 
 def _check_weights(weights: ArrayLike) -> np.ndarray:

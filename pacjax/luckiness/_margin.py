@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from scipy import optimize, special
 
 from pacjax.bounds import maurer, realizable
-from pacjax.bounds._checks import closed_unit, count, open_unit, round_up
+from pacjax.bounds.checks import closed_unit, count, open_unit, round_up
 
 
 def log_cap_mass(margin: float, dimension: int) -> float:

@@ -7,7 +7,7 @@ import textwrap
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pacjax.data import check_inputs
+from pacjax.data.arrays import check_inputs
 from pacjax.luckiness._space import Hyperplane
 
 _NOTES = {"span": "same event as support_vectors", "fat_shattering": "for comparison only"}

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pacjax.bounds._checks import non_negative, number, open_unit, round_up
+from pacjax.bounds.checks import non_negative, number, open_unit, round_up
 
 
 def reversed_log_delta(log_share: float, delta: float, *, beta: float) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from pacjax import devices
-from pacjax.priors._kernels import Kernel, Params
+from pacjax.priors.kernels import Kernel, Params
 
 # Filter responses that one chunk of images may hold: about the size of a core's cache.
 _CHUNK_VALUES = 1 << 19

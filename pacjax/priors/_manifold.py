@@ -7,8 +7,8 @@ import numpy as np
 from scipy import linalg, sparse
 from scipy.sparse import linalg as sparse_linalg
 
-from pacjax.data import first_equal_row
-from pacjax.priors._kernels import Kernel, Params
+from pacjax.data.arrays import first_equal_row
+from pacjax.priors.kernels import Kernel, Params
 
 _MAX_DENSE_NODES = 2000
 _CHUNK_VALUES = 1 << 22

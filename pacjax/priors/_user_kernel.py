@@ -18,9 +18,9 @@ from numpyro import handlers
 from numpyro.distributions import constraints
 
 from pacjax import devices
-from pacjax.data import evenly_spaced
-from pacjax.priors._kernels import Kernel, OnHost, Params
-from pacjax.priors._program import Program
+from pacjax.data.arrays import as_working, evenly_spaced, padded
+from pacjax.priors.kernels import Kernel, OnHost, Params, covariances_agree
+from pacjax.tracing.program import Program
 
 _NUM_PROBE_ROWS = 24
 # A smaller share of the variance is the difference between two ways to round it.
@@ -48,7 +48,7 @@ class UserKernel(Kernel):
     trusted: ClassVar[bool] = False
 
     def features(self, x: np.ndarray) -> np.ndarray:
-        return devices.as_working(x, np.float64)
+        return as_working(x, np.float64)
 
     def _apply(self, params: Params, a: Any, b: Any) -> Any:
         return handlers.substitute(self.function, data=params)(a, b)
@@ -171,8 +171,8 @@ class UserKernel(Kernel):
             with devices.host_float64():
                 if program is None:
                     return _as_float64(self.function(a.copy(), b.copy()))  # it may edit them
-                padded = (rows[np.minimum(np.arange(size), len(rows) - 1)] for rows in (a, b))
-                return _as_float64(_call(program, params, *padded))[: len(a), : len(b)]
+                values = _call(program, params, padded(a, size), padded(b, size))
+                return _as_float64(values)[: len(a), : len(b)]
 
         frozen = program is not None and not program.structure.opaque
         with np.errstate(all="ignore"):
@@ -203,10 +203,3 @@ def _as_float64(values: Any) -> np.ndarray:
             "Keep its arguments' float64, and hold any table that it reads in float64."
         )
     return array.astype(np.float64)
-
-
-def covariances_agree(first: np.ndarray, second: np.ndarray) -> bool:
-    finite = np.isfinite(first)
-    size = np.abs(first[finite]).max() if finite.any() else 0.0
-    # A square root of a rounded squared distance is good to only eight digits.
-    return np.allclose(second, first, rtol=0, atol=1e-6 * size, equal_nan=True)

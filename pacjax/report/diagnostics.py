@@ -1,33 +1,24 @@
 """ArviZ's diagnostics of the runs, and the warnings that follow from them."""
 
 import warnings
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
+from pacjax.certificate.record import Draws
 from pacjax.errors import RETRY
-from pacjax.record import Draws
+from pacjax.families.base import Evaluation
 
 _COLUMNS = ["mean", "sd", "mcse_mean", "ess_bulk", "ess_tail", "r_hat"]
 _MAX_R_HAT = 1.1
 _MIN_ESS = 50
 _MAX_RUN_SPREAD = 1.0
 _MAX_RUN_SHARE = 0.8
+# A training loss added for rounding that is worth a warning.
+_NOTABLE_DOUBT = 1e-3
 _REMEDY = "The bound still holds. result.extend() adds runs at no cost in delta"
-
-
-def equal_weight_chains(log_masses: np.ndarray) -> np.ndarray:
-    """Per live run, flat indices that resample it systematically, keeping relatives adjacent."""
-    size = log_masses.shape[1]
-    points = (np.arange(size) + 0.5) / size
-    return np.array(
-        [
-            number * size + np.searchsorted(np.cumsum(special.softmax(run)), points)
-            for number, run in enumerate(log_masses)
-            if np.isfinite(run).any()
-        ]
-    )
 
 
 def _count_distinct(values: np.ndarray) -> np.ndarray:
@@ -47,7 +38,9 @@ def summarise(draws: Draws) -> pd.DataFrame:
         if name.endswith("loss") and np.ptp(chains) == 0:
             continue
         with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore")  # a frozen chain gives NaN, which `check` reports
+            warnings.simplefilter(
+                "ignore"
+            )  # a frozen chain gives NaN, which `check_mixing` reports
             bulk = float(array_stats.ess(chains, method="bulk"))
             tail = float(array_stats.ess(chains, method="tail", prob=(0.05, 0.95)))
             mcse = float(array_stats.mcse(chains, method="mean"))
@@ -58,18 +51,20 @@ def summarise(draws: Draws) -> pd.DataFrame:
     return pd.DataFrame.from_dict(table, orient="index", columns=_COLUMNS)
 
 
-def check_runs(run_log_masses: np.ndarray) -> list[str]:
+def check_dead(run_log_masses: np.ndarray) -> list[str]:
+    num_dead = int(np.isneginf(run_log_masses).sum())
+    return [
+        f"{num_dead} of {len(run_log_masses)} runs ended with no particle in the target. They are "
+        f"counted, which loosens the bound. {_REMEDY}."
+    ] * bool(num_dead)
+
+
+def check_spread(run_log_masses: np.ndarray) -> list[str]:
     live, found = run_log_masses[np.isfinite(run_log_masses)], []
-    if num_dead := len(run_log_masses) - len(live):
-        found.append(
-            f"{num_dead} of {len(run_log_masses)} runs ended with no particle in the target. They "
-            f"are counted, which loosens the bound. {_REMEDY}."
-        )
     if len(live) > 1 and (spread := live.std(ddof=1)) > _MAX_RUN_SPREAD:
         share = special.softmax(live).max()
-        lead = f", and one run dominates with {share:.0%} of the weight" * int(
-            share > _MAX_RUN_SHARE
-        )
+        lead = f", and one run dominates with {share:.0%} of the weight"
+        lead = lead if share > _MAX_RUN_SHARE else ""
         found.append(
             f"Poor mixing: the runs' ln Z have a spread of {spread:.1f} nats{lead}, so log_mass is "
             f"likely too low. {_REMEDY}; a new analysis with more effort gains more. {RETRY}"
@@ -96,3 +91,18 @@ def check_mixing(table: pd.DataFrame, draws: Draws) -> list[str]:
             f"draws. The bound still holds; raise effort. {RETRY}"
         )
     return found
+
+
+def check_scores(found: Evaluation) -> Iterator[str]:
+    if found.num_non_finite:
+        yield (
+            f"{found.num_non_finite:,} scores were NaN or infinite; a NaN counts as the worst "
+            "loss. Look for a sqrt, log, exp or division in the model that can leave its range. "
+            f"{RETRY}"
+        )
+    if found.in_doubt > _NOTABLE_DOUBT:
+        yield (
+            "The covariance is singular to rounding, so float64 cannot settle some training "
+            f"scores. They count at their worst, which adds {found.in_doubt:.2g} to the training "
+            f"loss. Use a shorter length scale or more noise=. {RETRY}"
+        )

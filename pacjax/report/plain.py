@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pacjax.record import Record
+from pacjax.certificate.record import Record
 
 
 def _plain(value: Any) -> Any:

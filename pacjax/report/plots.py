@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pacjax.record import Draws, Record
+from pacjax.certificate.record import Draws, Record
 from pacjax.report.text import two_figures, upward
 
 if TYPE_CHECKING:

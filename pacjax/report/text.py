@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from pacjax.ensemble import Target
-from pacjax.record import Record
+from pacjax.certificate.record import Record
+from pacjax.engines.contract import Target
 
 DIAGNOSTICS_TITLE = "Diagnostics (ArviZ; each run is one chain)"
 _WIDTH = 96
@@ -53,8 +53,7 @@ def scope(record: Record) -> str:
     )
 
 
-def _conditioning(record: Record) -> str:
-    kind = record.target.partition(":")[0]
+def _conditioning(record: Record, kind: str) -> str:
     if kind == "version space":
         return "version space: the prior conditioned on no training loss"
     if kind == "variational":
@@ -65,7 +64,7 @@ def _conditioning(record: Record) -> str:
     return f"{record.target} (a soft target{why.get(record.settings['tolerance'], '')})"
 
 
-def facts(record: Record) -> list[tuple[str, str]]:
+def facts(record: Record, kind: str) -> list[tuple[str, str]]:
     """Labelled lines, the bounds first."""
     lines = [("McAllester's bound", upward(record.bounds["mcallester"]))]
     if record.vote_bound is not None:
@@ -79,8 +78,11 @@ def facts(record: Record) -> list[tuple[str, str]]:
         if record.vote_test_loss is not None:
             text += f"; majority vote {record.vote_test_loss:.4f}"
         lines.append(("held-out loss", text))
-    lines += [("training loss", f"{record.train_loss:.4f}"), ("target", _conditioning(record))]
-    if record.target != "variational":
+    lines += [
+        ("training loss", f"{record.train_loss:.4f}"),
+        ("target", _conditioning(record, kind)),
+    ]
+    if kind != "variational":
         name = "ln Z" if record.whole_set_bound is None else "ln P(U)"
         each = " ".join(f"{value:.2f}" for value in record.run_log_masses[:16])
         lines += [
@@ -100,20 +102,13 @@ def diagnostics_cells(record: Record) -> pd.DataFrame:
     )
 
 
-def verdict(record: Record) -> str:
-    """The warnings in a word or two."""
-    if any(warning.startswith("Poor mixing") for warning in record.warnings):
-        return "poor mixing"
-    return "see warnings" if record.warnings else "ok"
-
-
 def wrap(text: str, first: str = "  ") -> str:
     return textwrap.fill(text, _WIDTH, initial_indent=first, subsequent_indent=" " * len(first))
 
 
-def report(record: Record) -> str:
+def report(record: Record, kind: str) -> str:
     lines = [headline(record), wrap(scope(record)), ""]
-    lines += [wrap(value, f"  {label:<23}") for label, value in facts(record)]
+    lines += [wrap(value, f"  {label:<23}") for label, value in facts(record, kind)]
     lines += ["", DIAGNOSTICS_TITLE, textwrap.indent(diagnostics_cells(record).to_string(), "  ")]
     for title, sentences in (("Notes", record.notes), ("Warnings", record.warnings)):
         if sentences:
@@ -127,12 +122,12 @@ def comparison_headline(table: pd.DataFrame, delta: float) -> str:
     )
 
 
-def comparison_cells(table: pd.DataFrame) -> pd.DataFrame:
-    """The priors that gave a result, as text."""
+def comparison_cells(table: pd.DataFrame, kinds: list[str]) -> pd.DataFrame:
+    """The priors that gave a result, as text. ``kinds`` are those of their targets."""
     done = table[table["error"] == ""]
     shown = {
         "bound": done["bound"].map(upward) + done["tied_with"].map(lambda t: "~" if t else " "),
-        "target": done["target"].map(lambda target: target.partition(":")[0]),
+        "target": kinds,
         "ln Z": [f"{v:.1f} +/- {e:.1f}" for v, e in done[["log_mass", "log_mass_se"]].to_numpy()],
         "KL": done["kl"].map("{:.1f}".format),
         "train": done["train_loss"].map("{:.3f}".format),
@@ -156,9 +151,6 @@ def comparison_remarks(table: pd.DataFrame, results: Mapping[Any, Record]) -> li
     return remarks + [note for note in next(iter(notes), ()) if all(note in n for n in notes)]
 
 
-def comparison_report(table: pd.DataFrame, results: Mapping[Any, Record], delta: float) -> str:
-    lines = [comparison_headline(table, delta), ""]
-    if results:
-        lines += [textwrap.indent(comparison_cells(table).to_string(), "  "), ""]
-    lines += [wrap(remark, "  - ") for remark in comparison_remarks(table, results)]
-    return "\n".join(lines).rstrip()
+def comparison_report(headline: str, cells: pd.DataFrame, remarks: list[str]) -> str:
+    lines = [headline, "", *[textwrap.indent(cells.to_string(), "  "), ""] * (len(cells) > 0)]
+    return "\n".join(lines + [wrap(remark, "  - ") for remark in remarks]).rstrip()

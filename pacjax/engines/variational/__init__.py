@@ -1,49 +1,49 @@
 """A diagonal Gaussian trained with optax to minimise the bound. docs/learning.md describes it."""
 
-import dataclasses
-import functools
-from typing import Any
+import numpy as np
 
 from pacjax import devices
-from pacjax.data import Rows
-from pacjax.engines import Request, Sampler
-from pacjax.engines.training import check_optimizer
-from pacjax.engines.variational.draws import make_runs
-from pacjax.engines.variational.fit import train
+from pacjax.engines.contract import Candidate, Engine, Forecast, Goal, Plan, Problem, Target
 from pacjax.engines.variational.grid import make_grid
-from pacjax.ensemble import Target
-from pacjax.losses import ModelClassifiers
+from pacjax.families.model.family import ModelFamily
 
-_NUM_RUNS = 4
-_NUM_DRAWS = 12
+_NUM_RUNS, _NUM_DRAWS = 4, 12
+# Above this many random variables, annealing takes too long to be the default.
+_MANY_VARIABLES = 5000
+_NO_GAIN = "Training did not lower the prior's own bound, so the draws are the prior's."
 
 
-def prepare(
-    classifiers: ModelClassifiers,
-    rows: Rows,
-    request: Request,
-    *,
-    optimizer: Any = None,
-    prior_rows: Rows | None = None,
-) -> Sampler:
-    """Train on the certified ``rows``, and freeze the Gaussian that the runs draw from.
+class Variational(Engine):
+    soft_only = True
+    refusal = 'A Gaussian process has no weights to train. Use method="gp".'
 
-    ``prior_rows`` says that the prior was learned, and so is to be taken as it is. They are not
-    trained on again: the bound counts only the certified rows, and KL spent on others loosens it.
-    """
-    optimizer, learned = check_optimizer(optimizer), prior_rows is not None
-    with devices.precision(classifiers.hypotheses.dtype):
-        grid = make_grid(classifiers.hypotheses, request.seed, narrow=not learned)
-        outcome = train(grid, classifiers.loss, rows, request, optimizer, learned=learned)
-    outcome = devices.agree(outcome)
-    notes = grid.describe(outcome.scales)
-    if not outcome.improved:
-        notes += ("Training did not lower the prior's own bound, so the draws are the prior's.",)
-    return Sampler(
-        Target("variational"),
-        dataclasses.replace(classifiers, hypotheses=grid.member(outcome.scales)),
-        functools.partial(make_runs, outcome.gaussian, _NUM_DRAWS, request.seed),
-        _NUM_RUNS,
-        num_choices=grid.num_choices,
-        notes=notes,
-    )
+    @staticmethod
+    def supports(problem: Problem) -> bool:
+        return isinstance(problem.family, ModelFamily)
+
+    @staticmethod
+    def suits(problem: Problem) -> bool:
+        large = problem.model[0].hypotheses.num_noise > _MANY_VARIABLES
+        return large and isinstance(problem.options.tolerance, str)
+
+    def pilot(self, goal: Goal) -> Candidate:
+        """A learned prior is taken as it is, and its own rows are not trained on again.
+
+        The bound counts only the certified rows, and KL spent on others would loosen it.
+        """
+        from pacjax.engines.variational.fit import train  # optax is slow to import
+
+        family, options = self.problem.family, self.problem.options
+        assert isinstance(family, ModelFamily)
+        hypotheses = family.classifiers.hypotheses
+        grid = make_grid(hypotheses, options.seed, narrow=options.prior_fraction == 0)
+        scales, gaussian, improved, bound = devices.agree(train(grid, self.problem, self.events))
+        plan = Plan(
+            Target("variational"),
+            lambda key, _: gaussian.draw(_NUM_DRAWS, np.random.default_rng(key)),
+            _NUM_RUNS,
+            family=family.with_hypotheses(grid.member(scales)),
+            num_choices=grid.num_choices,
+            notes=grid.describe(scales) + (_NO_GAIN,) * (not improved),
+        )
+        return Candidate(Forecast(bound), lambda: plan)

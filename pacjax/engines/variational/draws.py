@@ -1,13 +1,11 @@
 """Independent draws from a diagonal Gaussian q, properly weighted for the prior N(0, I)."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from pacjax.engines import RUNS, generator
-from pacjax.ensemble import Run
+from pacjax.engines.contract import Run
 
 # Weights are densities at rounded draws. They stand for the masses of the cells that round there
 # only while q spans many cells; at this many, a coordinate's weight is right to about 1e-8.
@@ -35,10 +33,3 @@ class Gaussian(NamedTuple):
             z = particles[k].astype(np.float64)  # as rounded, since that is what gets evaluated
             log_ratios[k] += np.sum(z**2 - ((z - self.mean) / self.sd) ** 2) / 2
         return Run(particles, -log_ratios - math.log(num_draws), log_ratios, np.empty(0))
-
-
-def make_runs(
-    gaussian: Gaussian, num_draws: int, seed: int, numbers: Sequence[int], progress: bool
-) -> list[Run]:
-    """Drawing takes too little time to need a progress bar."""
-    return [gaussian.draw(num_draws, generator(seed, RUNS, number)) for number in numbers]

@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-import optax
 
-from pacjax import devices
-from pacjax.bounds._budget import Event, best_temperature
-from pacjax.data import Rows
-from pacjax.engines import PILOT, Request, generator, training
-from pacjax.engines.training import LOG_LOSS, Controls, Fit, Objective, Trainer
+from pacjax.bounds.events import Event, Events, best_temperature
+from pacjax.data.arrays import working_rows
+from pacjax.data.randomness import PILOT, generator
+from pacjax.engines.contract import Problem
 from pacjax.engines.variational.draws import Gaussian
 from pacjax.engines.variational.grid import Grid
+from pacjax.families.model.training.loop import Trainer
+from pacjax.families.model.training.objective import LOG_LOSS, Controls, Fit, Objective
+from pacjax.families.model.training.survey import size_up, survey
 from pacjax.progress import track
-from pacjax.user_loss import Loss
 
 # Shares of the work: the surrogate has become a step, and the prior is put on its grid.
 _WARM_UNTIL = 0.3
@@ -28,13 +28,14 @@ _SHARPEST = 0.2
 _LEARNED_EFFORT = 0.3
 
 
-class Outcome(NamedTuple):
+class Trained(NamedTuple):
     scales: np.ndarray
     """The grid's choice for each block."""
     gaussian: Gaussian
     """Over the chosen prior's noise."""
     improved: bool
     """If not, the Gaussian is that prior itself."""
+    bound: float
 
 
 def _steer(trainer: Trainer, event: Event, warmth: float) -> Controls:
@@ -51,35 +52,31 @@ def _steer(trainer: Trainer, event: Event, warmth: float) -> Controls:
     return Controls(1 / (temperature * event.num_rows), width, max(1 - warmth, LOG_LOSS))
 
 
-def train(
-    grid: Grid,
-    loss: Loss | None,
-    rows: Rows,
-    request: Request,
-    optimizer: optax.GradientTransformation,
-    *,
-    learned: bool,
-) -> Outcome:
+def train(grid: Grid, problem: Problem, events: Events) -> Trained:
     """Train the Gaussian and the prior's scales together, then the Gaussian alone."""
-    family, rng = grid.family, generator(request.seed, PILOT)
-    hypotheses = family.hypotheses
-    event = Event(False, request.budget.maurer / grid.num_choices, len(rows.x))
-    rows = devices.working_rows(rows, hypotheses.dtype)
-    found = training.survey(hypotheses, rows, rng)
-    effort = request.effort * (_LEARNED_EFFORT if learned else 1)
-    work = training.size_up(hypotheses, len(rows.x), found, effort)
+    (classifiers, rows), options = problem.model, problem.options
+    priors, rng = grid.priors, generator(options.seed, PILOT)
+    hypotheses, learned = priors.hypotheses, options.prior_fraction > 0
+    event = events.maurer._replace(delta=events.maurer.delta / grid.num_choices)
+    rows = working_rows(rows, hypotheses.dtype)
+    found = survey(hypotheses, rows, rng)
+    effort = options.effort * (_LEARNED_EFFORT if learned else 1)
+    work = size_up(hypotheses, len(rows.x), found, effort)
     zeros = np.zeros(hypotheses.num_noise, hypotheses.dtype)
     prior = Fit(zeros, zeros, np.full(len(grid.names), _FIRST_SETTING, hypotheses.dtype))
-    trainer = Trainer(Objective(family, *found, loss), prior, rows, work, optimizer, rng)
-    with track("posterior", work.num_chunks, request.progress) as tick:
+    objective = Objective(priors, *found, classifiers.loss)
+    trainer = Trainer(objective, prior, rows, work, options.optimizer, rng)
+    with track("posterior", work.num_chunks, options.progress) as tick:
         for chunk in range(work.num_chunks):
             if chunk == math.floor(_SNAP_AT * work.num_chunks):
-                family = family.snapped(np.asarray(trainer.fit.settings))
-                objective = dataclasses.replace(trainer.objective, family=family)
+                priors = priors.snapped(np.asarray(trainer.fit.settings))
+                objective = dataclasses.replace(trainer.objective, priors=priors)
                 trainer.objective = jax.device_put(objective)
             warmth = 0.0 if learned else max(1 - trainer.time / _WARM_UNTIL, 0.0)
             trainer.advance(_steer(trainer, event, warmth))
             tick()
     before, after = (event.certificate(*trainer.measure(fit)[:2]) for fit in (prior, trainer.fit))
     fit = jax.device_get(trainer.fit) if after < before else prior
-    return Outcome(family.chosen, Gaussian.of(fit.mean, fit.log_sd), after < before)
+    return Trained(
+        priors.chosen, Gaussian.of(fit.mean, fit.log_sd), after < before, min(before, after)
+    )

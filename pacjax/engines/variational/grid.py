@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pacjax.engines import CENTRE, generator
-from pacjax.priors._compile import Hypotheses
+from pacjax.data.randomness import CENTRE, generator
+from pacjax.families.model.hypotheses import Hypotheses
 
 SCALES = 2.0 ** (-np.arange(16) / 2)
 # A choice costs ln 16 nats, which a site with few coordinates would not win back.
@@ -27,7 +27,7 @@ _FEWEST_COORDINATES = 200
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Narrowings:
-    """A `Family` whose settings are ln(s/sqrt(1 − s²)) for each block of coordinates."""
+    """A `Tunable` whose settings are ln(s/sqrt(1 − s²)) for each block of coordinates."""
 
     hypotheses: Hypotheses
     anchor: Any
@@ -50,17 +50,17 @@ class Narrowings:
         return dataclasses.replace(self, chosen=SCALES[nearest].astype(self.hypotheses.dtype))
 
 
-def _narrowed(family: Narrowings, scales: Any, pulls: Any) -> Hypotheses:
-    base = family.hypotheses
-    if len(family.blocks) == 0:
+def _narrowed(priors: Narrowings, scales: Any, pulls: Any) -> Hypotheses:
+    base = priors.hypotheses
+    if len(priors.blocks) == 0:
         return base
-    centre = base.centre + base.scale * family.anchor * (pulls @ family.blocks)
-    scale = base.scale * (1 + (scales - 1) @ family.blocks)
+    centre = base.centre + base.scale * priors.anchor * (pulls @ priors.blocks)
+    scale = base.scale * (1 + (scales - 1) @ priors.blocks)
     return dataclasses.replace(base, centre=centre, scale=scale)
 
 
 class Grid(NamedTuple):
-    family: Narrowings
+    priors: Narrowings
     names: tuple[str, ...]
     """Of the blocks."""
 
@@ -70,7 +70,7 @@ class Grid(NamedTuple):
 
     def member(self, scales: np.ndarray) -> Hypotheses:
         """The prior with these values of the grid, computed on the host from them alone."""
-        return _narrowed(self.family, scales, np.sqrt(1 - scales**2))
+        return _narrowed(self.priors, scales, np.sqrt(1 - scales**2))
 
     def describe(self, scales: np.ndarray) -> tuple[str, ...]:
         if not self.names:

@@ -1,0 +1,1 @@
+"""From properly weighted runs to bounds, whichever engine made the runs."""

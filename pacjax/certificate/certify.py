@@ -1,0 +1,159 @@
+"""From runs to a record: pool them, measure their losses, and apply the bounds.
+
+This is the only place where a certificate is made, whichever engine made the runs.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from pacjax import bounds
+from pacjax.bounds.events import Event, Events
+from pacjax.certificate.ensemble import pool, pooled_log_weights, widening
+from pacjax.certificate.record import Draws, Figures
+from pacjax.data.options import Options
+from pacjax.data.randomness import resample
+from pacjax.data.study import Study
+from pacjax.engines.contract import Plan, Run
+from pacjax.families.base import Evaluation, Family
+
+# Where the target is left open: the shares of δ for the realizable event and for Maurer's.
+_OPEN_SHARES = (0.9, 0.1)
+
+
+def spend(options: Options, num_rows: int, soft_only: bool = False) -> Events:
+    """δ is spent by the options and the prior's size alone, never by the data."""
+    delta, limit = options.own_delta, options.limit(num_rows)
+    hard, soft = (1.0, 0.0) if limit == 0 else (0.0, 1.0)
+    if isinstance(limit, str) and not soft_only:
+        hard, soft = _OPEN_SHARES
+    return Events(Event(True, hard * delta, num_rows), Event(False, soft * delta, num_rows))
+
+
+class Origin(NamedTuple):
+    """All that was fixed before the first counted run."""
+
+    plan: Plan
+    family: Family
+    study: Study
+    options: Options
+    events: Events
+    prior_bound: float | None
+
+    @property
+    def event(self) -> Event:
+        hard = self.plan.target.kind == "version space" and self.events.realizable.delta > 0
+        event = self.events.realizable if hard else self.events.maurer
+        return event._replace(delta=event.delta / self.plan.num_choices)
+
+
+class Certificate(NamedTuple):
+    figures: Figures
+    draws: Draws
+    evaluation: Evaluation
+    """On the certified rows, but counting the held-out rows' non-finite scores too."""
+
+
+def certify(origin: Origin, runs: Sequence[Run]) -> Certificate | None:
+    """None if no run has a particle in the target."""
+    classifiers, study, event = origin.family.classifiers, origin.study, origin.event
+    target, m, shape = origin.plan.target, event.num_rows, (len(runs), -1)
+    particles = np.concatenate([run.particles for run in runs])
+    trained = classifiers.evaluate(particles, study.rows, trained=True)
+    # Membership is decided by the code that predicts, not taken on the sampler's word.
+    admitted = (trained.totals <= (target.value if target.is_set else math.inf)).reshape(shape)
+    ensemble = pool(runs, admitted)
+    if ensemble is None:
+        return None
+    counts = ensemble.counts.ravel()
+    stats = {
+        "train_loss": np.minimum(trained.totals / m, 1),
+        "mean_margin": trained.mean_margins,
+        "noise_norm": np.sqrt(np.square(particles).sum(axis=1, dtype=np.float64)),
+    }
+    if study.test is not None:
+        held_out = classifiers.evaluate(particles, study.test)
+        stats["test_loss"] = np.minimum(held_out.totals / len(study.test.x), 1)
+        trained = trained._replace(num_non_finite=trained.num_non_finite + held_out.num_non_finite)
+
+    log_weights = pooled_log_weights(runs, admitted)
+    log_potential = np.stack([run.log_potential for run in runs])
+    chains = _equal_weight_chains(log_weights + log_potential)
+    run_kls = log_potential.ravel()[chains].mean(axis=1)
+    run_kls -= ensemble.run_log_masses[np.isfinite(ensemble.run_log_masses)]
+    draws = Draws(
+        particles,
+        counts,
+        log_weights.ravel(),
+        chains,
+        stats,
+        np.stack([run.path for run in runs]),
+        event,
+        ensemble.max_log_ratio,
+        _bound_error(event, stats["train_loss"][chains].mean(axis=1), run_kls),
+        target.kind,
+    )
+
+    train_loss = min(ensemble.mean(stats["train_loss"]), 1.0)
+    implied = event.implied(train_loss, ensemble.kl)
+    bound, custom_loss = next(iter(implied.values())), origin.options.loss is not None
+    whole_set_bound = None
+    if target.is_set:
+        whole_set_bound = event.certificate(target.value / m, max(-ensemble.log_mass, 0.0))
+    test_loss, test_bound, vote_test_loss = _held_out(origin, draws)
+    figures = Figures(
+        bound=bound,
+        bounds=implied,
+        delta=origin.options.delta,
+        delta_budget={
+            name: each.delta / origin.plan.num_choices
+            for name, each in origin.events._asdict().items()
+            if each.delta > 0
+        },
+        vote_bound=None if custom_loss else min(2 * bound, 1.0),
+        whole_set_bound=whole_set_bound,
+        prior_bound=origin.prior_bound,
+        log_mass=ensemble.log_mass,
+        log_mass_se=ensemble.log_mass_se,
+        run_log_masses=ensemble.run_log_masses,
+        kl=ensemble.kl,
+        train_loss=train_loss,
+        test_loss=test_loss,
+        test_bound=test_bound,
+        vote_test_loss=vote_test_loss,
+        num_certified=m,
+        num_test=0 if study.test is None else len(study.test.x),
+        num_draws=int(counts.sum()),
+    )
+    return Certificate(figures, draws, trained)
+
+
+def _held_out(origin: Origin, draws: Draws) -> tuple[float | None, float | None, float | None]:
+    """The ensemble's loss, its test-set bound, and the majority vote's error."""
+    test = origin.study.test
+    if test is None:
+        return None, None, None
+    loss = min(float(np.average(draws.stats["test_loss"], weights=draws.counts)), 1.0)
+    bound = bounds.test_set(loss, len(test.x), origin.options.own_delta)
+    if origin.options.loss is not None:
+        return loss, bound, None
+    shares = draws.counts / draws.counts.sum()
+    votes = origin.family.classifiers.vote(draws.particles, shares, test.x)
+    return loss, bound, float(np.mean(votes.argmax(axis=1) != test.index))
+
+
+def _bound_error(event: Event, train_losses: np.ndarray, kls: np.ndarray) -> float:
+    """The standard error of the mean of the runs' own bounds, widened by Student's t."""
+    if len(kls) < 2:
+        return math.inf
+    each = [event.certificate(q, max(kl, 0.0)) for q, kl in zip(train_losses, kls, strict=True)]
+    return float(widening(len(each)) * np.std(each, ddof=1) / math.sqrt(len(each)))
+
+
+def _equal_weight_chains(log_masses: np.ndarray) -> np.ndarray:
+    """Per live run, flat indices that resample it."""
+    size, live = log_masses.shape[1], np.flatnonzero(np.isfinite(log_masses).any(axis=1))
+    return np.array([k * size + resample(special.softmax(log_masses[k]), size) for k in live])

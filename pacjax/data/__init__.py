@@ -1,0 +1,1 @@
+"""Arrays, labels, frames, files and options, checked; and the split of the rows."""

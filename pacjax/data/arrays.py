@@ -1,0 +1,132 @@
+"""Checked arrays of rows."""
+
+import hashlib
+from collections.abc import Mapping, Sized
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+
+
+class Rows(NamedTuple):
+    """Inputs with their labels."""
+
+    x: np.ndarray
+    y: np.ndarray
+    """What a user's loss receives: the labels if they are numbers, else ``index``."""
+    index: np.ndarray  # type: ignore[assignment]  # it hides tuple.index
+    """Each label's position among the classes; −1 for an unknown label or a real-valued y."""
+
+    def take(self, rows: Any) -> "Rows":
+        return Rows(self.x[rows], self.y[rows], self.index[rows])
+
+
+def check_inputs(x: Any, name: str = "x") -> np.ndarray:
+    """A copy of ``x`` as a finite numeric array with at least one row."""
+    if hasattr(x, "toarray"):
+        raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray().")
+    try:
+        array = np.array(x)
+        if array.dtype.kind in "OV":
+            array = array.astype(float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name} must be an array of numbers with one row per example ({error})."
+        ) from None
+    if array.dtype.kind not in "biuf":
+        raise ValueError(
+            f"{name} must hold real numbers, but has dtype {array.dtype}. "
+            "A table with text columns goes in as a pandas DataFrame."
+        )
+    if array.ndim == 0 or array.size == 0:
+        raise ValueError(f"{name} has no rows or no columns (shape {array.shape}).")
+    bad = ~np.isfinite(array).reshape(len(array), -1).all(axis=1)
+    if bad.any():
+        raise ValueError(
+            f"{name} has NaN or inf in row {bad.argmax()} ({bad.sum()} such rows). Drop those "
+            "rows, or pass a pandas DataFrame to have missing cells filled in."
+        )
+    return array
+
+
+def check_lengths(x: Sized, y: Sized, names: tuple[str, str] = ("x", "y")) -> None:
+    if len(x) != len(y):
+        raise ValueError(
+            f"{names[0]} has {len(x)} rows but {names[1]} has {len(y)}; row {min(len(x), len(y))} "
+            "is the first without a partner. Pass one label per row."
+        )
+
+
+def evenly_spaced(num_rows: int, size: int) -> np.ndarray:
+    """That many row numbers, from the first to the last. Some repeat if the rows are fewer."""
+    return np.linspace(0, num_rows - 1, size).astype(int)
+
+
+def first_equal_row(x: np.ndarray) -> np.ndarray:
+    """For each row, the index of the first row equal to it."""
+    seen: dict[bytes, int] = {}
+    flat = x.reshape(len(x), -1)
+    # Adding zero makes −0.0 and 0.0 the same bytes.
+    digests = (hashlib.blake2b((row + 0).tobytes(), digest_size=16).digest() for row in flat)
+    return np.array([seen.setdefault(digest, i) for i, digest in enumerate(digests)])
+
+
+def contradiction(x: np.ndarray, index: np.ndarray) -> tuple[int, int] | None:
+    """The first pair of equal rows with different labels, if there is one."""
+    first = first_equal_row(x)
+    clashes = np.flatnonzero(index != index[first])
+    return (int(first[clashes[0]]), int(clashes[0])) if len(clashes) else None
+
+
+def fingerprint(rows: Rows) -> str:
+    """SHA-256 of the shape, inputs and labels, all as little-endian float64."""
+    digest = hashlib.sha256(np.array(rows.x.shape, "<f8").tobytes())
+    for array in (rows.x, rows.y):
+        for start in range(0, len(array), 4096):
+            digest.update(np.ascontiguousarray(array[start : start + 4096], "<f8").tobytes())
+    return digest.hexdigest()
+
+
+def as_working(x: np.ndarray, dtype: Any) -> np.ndarray:
+    """Floats in the working precision; whole numbers stay whole, since they may be indices."""
+    whole = np.int64 if np.dtype(dtype) == np.float64 else np.int32
+    if x.dtype.kind in "iu" and np.iinfo(whole).min <= x.min() and x.max() <= np.iinfo(whole).max:
+        return x.astype(whole, copy=False)
+    with np.errstate(over="ignore"):
+        cast = x.astype(dtype, copy=False)
+    if x.dtype.itemsize > cast.dtype.itemsize and not np.isfinite(cast).all():
+        raise ValueError(
+            f"The data reach {np.abs(x).max():.3g}, beyond {cast.dtype}. Rescale them by a "
+            'constant, or call jax.config.update("jax_enable_x64", True).'
+        )
+    return cast
+
+
+def as_traced(values: np.ndarray, dtype: np.dtype, function: str, name: str) -> np.ndarray:
+    """New values in the type that a function was frozen for, provided that none is truncated."""
+    with np.errstate(invalid="ignore"):
+        cast = values.astype(dtype, copy=False)
+    if cast.dtype.kind == "i" and (cast != values).any():
+        raise ValueError(
+            f"The {function} was given whole numbers in training, but these rows have fractions "
+            f"or are beyond {cast.dtype}. Pass {name}.astype(float) to analyze."
+        )
+    return cast
+
+
+def working_rows(rows: Rows, dtype: Any) -> Rows:
+    return Rows(as_working(rows.x, dtype), as_working(rows.y, dtype), rows.index)
+
+
+def padded(array: np.ndarray, size: int) -> np.ndarray:
+    """Repeat the last entry up to ``size``, so that every chunk has one shape and compiles once."""
+    return array if len(array) == size else array[np.minimum(np.arange(size), len(array) - 1)]
+
+
+def prefixed(prefix: str, arrays: Mapping[str, Any]) -> Arrays:
+    return {prefix + name: np.asarray(values) for name, values in arrays.items()}
+
+
+def unprefixed(prefix: str, arrays: Arrays) -> Arrays:
+    return {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)}

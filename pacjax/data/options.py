@@ -1,0 +1,71 @@
+"""The options that `analyze` and `compare` share, checked."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pacjax.bounds.checks import closed_unit, count, open_unit, positive
+
+
+@dataclasses.dataclass
+class Options:
+    delta: float = 0.05
+    tolerance: float | str = "auto"
+    loss: Callable[..., Any] | None = None
+    method: str = "auto"
+    """The driver checks it, against its table of engines."""
+    prior_fraction: float = 0.0
+    optimizer: Any = None
+    effort: float = 1.0
+    seed: int = 0
+    progress: bool = True
+    num_priors: int = 1
+    """How many priors share δ."""
+
+    def __post_init__(self) -> None:
+        self.delta = open_unit("delta", self.delta)
+        self.effort = positive("effort", self.effort)
+        self.seed = count("seed", self.seed if np.ndim(self.seed) == 0 else "a JAX key", least=0)
+        self.progress = bool(self.progress)
+        if not isinstance(self.tolerance, str):
+            self.tolerance = closed_unit("tolerance", self.tolerance)
+        elif self.tolerance not in ("auto", "best"):
+            raise ValueError(
+                f'tolerance must be a share in [0, 1], "auto" or "best", but is {self.tolerance!r}.'
+            )
+        if self.loss is not None and not callable(self.loss):
+            raise TypeError(f"loss must be a function loss(scores, y), but is {self.loss!r}.")
+        verbs = [getattr(self.optimizer, name, None) for name in ("init", "update")]
+        if self.optimizer is not None and not all(map(callable, verbs)):
+            raise TypeError(
+                f"optimizer must be an optax optimiser such as optax.adam(1e-3), but is "
+                f"{self.optimizer!r}."
+            )
+
+    @property
+    def own_delta(self) -> float:
+        """One prior's part."""
+        return self.delta / self.num_priors
+
+    def limit(self, num_rows: int) -> float | str:
+        """The tolerance as a total training loss, unless it is a word."""
+        if isinstance(self.tolerance, str):
+            return self.tolerance
+        total = self.tolerance * num_rows  # 0.29 × 100 is just under 29 in floating point
+        return float(math.floor(total * (1 + 1e-12))) if self.loss is None else total
+
+    def describe(self, method: str) -> dict[str, Any]:
+        """As plain JSON data."""
+        return {
+            "tolerance": self.tolerance,
+            "method": method,
+            "custom_loss": self.loss is not None,
+            "prior_fraction": float(self.prior_fraction),
+            "effort": self.effort,
+            "seed": self.seed,
+            "progress": self.progress,
+            "num_priors": self.num_priors,
+        }

@@ -1,0 +1,201 @@
+"""The user's data, checked, encoded, and split into the prior's rows and the certified ones."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pacjax.bounds.checks import number
+from pacjax.data.arrays import Rows, check_inputs, check_lengths
+from pacjax.data.encoder import Encoder, fit_encoder
+from pacjax.data.labels import check_labels, encode_labels, positions
+from pacjax.data.options import Options
+from pacjax.data.randomness import SPLIT, generator
+
+# More distinct values than this, in a float y or in most rows, are not taken for classes.
+MANY_VALUES = 20
+# A table sets aside one row in ten to fit its encoder, within these limits and at most half.
+_ONE_IN, _FEWEST_ASIDE, _MOST_ASIDE = 10, 20, 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Features:
+    """How new inputs become rows like the training ones."""
+
+    row_shape: tuple[int, ...]
+    encoder: Encoder | None = None
+
+    def __call__(self, x: Any, name: str = "x") -> np.ndarray:
+        if self.encoder is not None:
+            if not isinstance(x, pd.DataFrame):
+                raise TypeError(
+                    f"The training rows were a DataFrame, so {name} must be one with the same "
+                    f"columns, but it is {type(x).__name__}."
+                )
+            x = self.encoder.transform(x)
+        rows = check_inputs(x, name)
+        if rows.shape[1:] != self.row_shape:
+            raise ValueError(
+                f"Each row of {name} has shape {rows.shape[1:]}, but the training rows have "
+                f"{self.row_shape}. For a single row pass {name}[None]."
+            )
+        return rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    rows: Rows
+    """The certified rows. Nothing in a prior may be fitted to them."""
+    row_numbers: np.ndarray
+    """Where each certified row stood in the user's data."""
+    prior_rows: Rows | None
+    test: Rows | None
+    classes: np.ndarray | None
+    """None if y is real-valued."""
+    classes_given: bool
+    features: Features
+    notes: tuple[str, ...]
+    class_counts: dict[Any, int]
+    """How often each class occurs, set-aside rows included."""
+    unknown_label: str | None
+    """Names the first held-out label that is not a class; None if every one is."""
+    row_names: str = "Rows {} and {}"
+    """How a message names two of ``row_numbers``."""
+
+    def for_scores(self, score_shape: tuple[int, ...], has_loss: bool) -> "Study":
+        """Read the labels so that they fit a prior's scores, or say why they cannot."""
+        classes, (num_outputs,) = self.classes, score_shape or (2,)
+        if classes is None or len(classes) == num_outputs:
+            return self
+        if classes.dtype.kind in "iuf" and not self.classes_given:
+            if has_loss and not score_shape:
+                return self._with_classes(None)
+            if np.isin(classes, np.arange(num_outputs)).all():  # some are not in the sample
+                return self._with_classes(np.arange(num_outputs).astype(classes.dtype))
+        raise ValueError(
+            f"There are {len(classes)} classes, but the prior scores {num_outputs}. A model must "
+            "return one score per class and row, in the order of classes=, or one per row for two."
+        )
+
+    def _with_classes(self, classes: np.ndarray | None) -> "Study":
+        """The same numeric labels, read as other classes or as real values."""
+
+        def relabel(rows: Any) -> Any:
+            return rows and _label(rows.x, rows.y, classes)
+
+        parts = {name: relabel(getattr(self, name)) for name in ("rows", "prior_rows", "test")}
+        unknown = self.test and _unknown_label(self.test.y, classes)
+        return dataclasses.replace(self, classes=classes, unknown_label=unknown, **parts)
+
+
+def _unknown_label(labels: np.ndarray, classes: np.ndarray | None) -> str | None:
+    if classes is None or (known := positions(labels, classes) >= 0).all():
+        return None
+    row = int(known.argmin())
+    return f"y_test is {labels[[row]].tolist()[0]!r} in row {row}"
+
+
+def _label(x: np.ndarray, labels: np.ndarray, classes: np.ndarray | None) -> Rows:
+    index = np.full(len(x), -1, np.int32) if classes is None else positions(labels, classes)
+    numeric = labels.dtype.kind in "iuf" and (classes is None or classes.dtype.kind in "iuf")
+    return Rows(x, labels if numeric else index, index)
+
+
+def _find_classes(labels: np.ndarray, classes: Any, has_loss: bool) -> np.ndarray | None:
+    num_values = len(np.unique(labels))
+    if classes is None and num_values > 2:
+        is_float = labels.dtype.kind == "f"
+        fractions = is_float and bool((labels != np.round(labels)).any())
+        mostly_distinct = num_values > max(MANY_VALUES, len(labels) / 2)
+        if has_loss and (fractions or (is_float and num_values > MANY_VALUES)):
+            return None
+        if has_loss and mostly_distinct and labels.dtype.kind in "iu":
+            return None
+        if mostly_distinct or (fractions and num_values > MANY_VALUES):
+            raise ValueError(
+                f"y has {num_values} distinct values in {len(labels)} rows, so it does not look "
+                "like class labels. Group it into classes, list them in classes=, or for "
+                "regression pass a loss= with values in [0, 1]."
+            )
+    return encode_labels(labels, classes)[0]
+
+
+def split_rows(
+    num_rows: int, prior_fraction: float, is_table: bool, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that may shape the prior, and the certified ones. No row's content has a say."""
+    order = generator(seed, SPLIT).permutation(num_rows)
+    aside, certified = np.split(order, [_num_set_aside(num_rows, prior_fraction, is_table)])
+    return np.sort(aside), np.sort(certified)
+
+
+def _num_set_aside(num_rows: int, prior_fraction: float, is_table: bool) -> int:
+    if not 0 <= number("prior_fraction", prior_fraction) < 1:
+        raise ValueError(f"prior_fraction must lie in [0, 1), but is {prior_fraction}.")
+    if prior_fraction > 0:
+        size = round(prior_fraction * num_rows)
+        if not 0 < size < num_rows:
+            raise ValueError(
+                f"prior_fraction={prior_fraction} of {num_rows} rows leaves none for "
+                f"{'the prior' if size == 0 else 'the certificate'}. Move it toward 0.5."
+            )
+        return size
+    if is_table and num_rows < 4:
+        raise ValueError(
+            f"The table has {num_rows} rows, too few to set some aside for fitting its scales. "
+            "Pass an array of numbers, which is used as it is."
+        )
+    size = min(max(_FEWEST_ASIDE, num_rows // _ONE_IN), _MOST_ASIDE, num_rows // 2)
+    return size if is_table else 0
+
+
+def _test_rows(test: Any, features: Features, classes: np.ndarray | None) -> Rows:
+    if not isinstance(test, tuple | list) or len(test) != 2:
+        raise TypeError(f"test must be a pair (x_test, y_test), but is {type(test).__name__}.")
+    x, labels = features(test[0], "x_test"), check_labels(test[1], "y_test")
+    check_lengths(x, labels, ("x_test", "y_test"))
+    if classes is None and labels.dtype.kind not in "iuf":
+        raise ValueError(f"y is real-valued, but y_test has dtype {labels.dtype}.")
+    rows = _label(x, labels, classes)
+    if classes is not None and (rows.index < 0).all():
+        raise ValueError(
+            f"No label in y_test (the first is {labels[0].item()!r}) is one of the classes "
+            f"{classes.tolist()}. Spell the labels as in y."
+        )
+    return rows
+
+
+def make_study(x: Any, y: Any, test: Any, classes: Any, options: Options) -> Study:
+    prior_fraction = options.prior_fraction
+    is_table = isinstance(x, pd.DataFrame)
+    x, labels = x if is_table else check_inputs(x), check_labels(y)
+    check_lengths(x, labels)
+    aside, certified = split_rows(len(x), prior_fraction, is_table, options.seed)
+    size, known = len(aside), _find_classes(labels, classes, options.loss is not None)
+
+    notes = []
+    if size:
+        jobs = ["fit scales and categories"] * is_table + ["learn the prior"] * (prior_fraction > 0)
+        notes.append(
+            f"Of {len(x):,} rows, {size:,} drawn at random were set aside to {' and '.join(jobs)}; "
+            f"the other {len(certified):,} are certified."
+        )
+    encoder = None
+    if is_table:
+        encoder = fit_encoder(x.iloc[aside])
+        x = encoder.transform(x)
+        notes += encoder.notes
+    features, rows = Features(x.shape[1:], encoder), _label(x, labels, known)
+    return Study(
+        rows.take(certified) if size else rows,
+        certified,
+        rows.take(aside) if prior_fraction > 0 else None,
+        None if test is None else _test_rows(test, features, known),
+        known,
+        classes is not None,
+        features,
+        tuple(notes),
+        {} if known is None else dict(zip(known.tolist(), np.bincount(rows.index), strict=False)),
+        None if test is None else _unknown_label(check_labels(test[1]), known),
+    )

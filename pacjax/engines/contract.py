@@ -1,0 +1,155 @@
+"""What every engine is asked, and what it returns. docs/code.md says how to add one.
+
+Particles h_k with weights ω_k are properly weighted when E Σ ω_k g(h_k) ≤ ∫ g dP for every
+g ≥ 0. docs/guarantee.md proves that this is enough for a certificate.
+"""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Literal, NamedTuple
+
+import numpy as np
+
+from pacjax.bounds.events import Events
+from pacjax.data.arrays import Rows
+from pacjax.data.options import Options
+from pacjax.data.randomness import Key
+from pacjax.errors import RETRY
+from pacjax.families.base import Family
+from pacjax.families.model.classifiers import ModelClassifiers
+from pacjax.families.process.latent import Latent
+from pacjax.progress import Tick
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """What the prior is conditioned on, or tilted by."""
+
+    kind: Literal["version space", "tolerance set", "gibbs", "probit", "variational"]
+    value: float = 0.0
+    """A set's largest total training loss; Gibbs's nats per unit of loss; probit's noise scale."""
+
+    @property
+    def is_set(self) -> bool:
+        return self.kind in ("version space", "tolerance set")
+
+    @classmethod
+    def within(cls, limit: float) -> "Target":
+        return cls("tolerance set" if limit > 0 else "version space", limit)
+
+
+class Run(NamedTuple):
+    """One independent run. Ẑ = Σ ω·φ. A dead run has every ω zero, and still counts."""
+
+    particles: np.ndarray
+    """(draws, noise); relatives are neighbours, so that ArviZ can see their correlation."""
+    log_weights: np.ndarray
+    """ln ω."""
+    log_potential: np.ndarray
+    """ln φ, the target's density against the prior, up to its constant."""
+    path: np.ndarray
+    """ln Ẑ along the way."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    family: Family | Latent
+    """The latter, a bare Gaussian vector, comes from `orthant`."""
+    rows: Rows
+    options: Options
+
+    @functools.cached_property
+    def model(self) -> tuple[ModelClassifiers, Rows]:
+        return self.family.as_model(self.rows)
+
+
+class Plan(NamedTuple):
+    """Frozen choices. Nothing in it may depend on the runs that it makes."""
+
+    target: Target
+    run: Callable[[Key, Tick], Run]
+    """A pure function of the key, safe on any thread."""
+    num_runs: int
+    num_steps: int = 0
+    """How often a run ticks."""
+    run_together: Callable[[Sequence[Key], Tick], list[Run]] | None = None
+    """Several runs at once, which an accelerator does faster."""
+    family: Family | None = None
+    num_choices: int = 1
+    """If the pilot chose its prior: that one, and among how many. δ is divided by that number."""
+    lacks: str = ""
+    """What the runs have too few of, if the pilot expects them to disagree."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return (
+            f"Poor mixing: the runs have too few {self.lacks}, so log_mass is likely too low, by "
+            f"more than its error, and the bound loose. Raise effort. {RETRY}",
+        ) * bool(self.lacks)
+
+
+class Glimpse(NamedTuple):
+    """A rough idea of the best soft target, had on the way to the version space."""
+
+    bound: float = math.inf
+    train_loss: float = 0.5
+
+
+class Goal(NamedTuple):
+    limit: float | None
+    """The set with at most this total training loss; None for the tightest soft target."""
+    patience: float = math.inf
+    """The set may be given up once its bound must be this many times a soft target's."""
+    soft: Glimpse | None = None
+
+
+class Forecast(NamedTuple):
+    bound: float
+    """Infinite if the goal was missed."""
+    soft: Glimpse = Glimpse()
+    least_loss: float = math.inf
+    """The least total training loss seen."""
+    assured: bool = False
+    """Whether this prior fits any labels, so that its version space is always within reach."""
+    doubtful: bool = False
+    """Whether to leave the problem to the engines further down the table."""
+
+
+class Candidate(NamedTuple):
+    forecast: Forecast
+    freeze: Callable[[], Plan]
+    """Called for the chosen candidate alone."""
+    advice: str = ""
+    """For the user, if the goal was missed."""
+
+
+@dataclasses.dataclass
+class Engine(abc.ABC):
+    """Made anew for each plan, so one pilot may leave what it found to the next."""
+
+    problem: Problem
+    events: Events
+    tick: Tick
+
+    soft_only: ClassVar[bool] = False
+    """If so, it is never asked for a set, and all of δ goes to Maurer's event."""
+    refusal: ClassVar[str] = ""
+    """The error for a problem that it does not support."""
+
+    @staticmethod
+    def supports(problem: Problem) -> bool:
+        """Like `suits`, it decides how δ is spent, and so may read no row's content."""
+        return True
+
+    @staticmethod
+    def suits(problem: Problem) -> bool:
+        """Whether ``method="auto"`` should start with it."""
+        return True
+
+    @abc.abstractmethod
+    def pilot(self, goal: Goal) -> Candidate | None:
+        """None leaves this goal to the engines further down. It must not draw on `RUNS`."""

@@ -1,0 +1,131 @@
+"""The one driver: it picks the engines, applies ``tolerance``, and makes the runs of a plan."""
+
+import math
+import pkgutil
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pacjax import devices
+from pacjax.bounds.events import Events
+from pacjax.data.options import Options
+from pacjax.data.randomness import RUNS, key
+from pacjax.engines import table
+from pacjax.engines.contract import Candidate, Engine, Goal, Plan, Problem, Run
+from pacjax.errors import NoAgreementError
+from pacjax.progress import track
+
+# The version space is kept until its bound is this many times that of a soft target.
+_PATIENCE = {"auto": 1.2, "best": 1.0}
+# A soft target's bound can be as little as this share of its glimpse.
+_ROUGHNESS = 0.85
+# "auto" keeps a version space that is always within reach, up to a coin's error.
+_USELESS = 0.5
+_TRY_BEST = (
+    'For data like these, tolerance="best" is likely to give a tighter bound. To keep the better '
+    "of two attempts, give each half of delta."
+)
+
+Aim = float | str | None
+"""A total training loss, "auto", "best", or None for a soft target."""
+
+
+class Lineup(NamedTuple):
+    method: str
+    engines: list[type[Engine]]
+    """The one that ``method`` names, then those to which it may leave the work."""
+
+
+def _lineups(method: str) -> list[Lineup]:
+    engines = [pkgutil.resolve_name(engine) for _, engine in table.ENGINES]
+    lineups = [Lineup(name, engines[place:]) for place, (name, _) in enumerate(table.ENGINES)]
+    return [lineup for lineup in lineups if method in ("auto", lineup.method)]
+
+
+def check_method(options: Options) -> None:
+    if options.method not in table.methods():
+        raise ValueError(f"method must be one of {table.methods()}, but is {options.method!r}.")
+    soft_only = all(lineup.engines[0].soft_only for lineup in _lineups(options.method))
+    if soft_only and not isinstance(options.tolerance, str):
+        raise ValueError(
+            f'method="{options.method}" cannot hold its draws inside a set. Leave tolerance out, '
+            'or use method="smc".'
+        )
+
+
+def line_up(problem: Problem) -> Lineup:
+    method = problem.options.method
+    for lineup in _lineups(method):
+        first = lineup.engines[0]
+        if first.supports(problem) and (method != "auto" or first.suits(problem)):
+            return lineup
+    raise ValueError(first.refusal)
+
+
+def plans(lineup: Lineup, problem: Problem, events: Events, limit: Aim) -> Iterator[Plan]:
+    """The plan, and then any to fall back on if all of its runs die."""
+    yield (plan := _make_plan(lineup, problem, events, limit))
+    # This is no retry: a soft target rests on Maurer's event, which has its own δ.
+    if isinstance(limit, str) and plan.target.is_set:
+        yield _make_plan(lineup, problem, events, None)
+
+
+def _make_plan(lineup: Lineup, problem: Problem, events: Events, limit: Aim) -> Plan:
+    with track("pilot", None, problem.options.progress) as tick:
+        engines = [engine(problem, events, tick) for engine in lineup.engines]
+        place, found, notes = _choose(engines, limit)
+        while found.forecast.doubtful and (engines := engines[place + 1 :]):
+            place, found, notes = _choose(engines, limit)
+        if found.forecast.bound == math.inf:
+            raise NoAgreementError(_missed(problem, limit, found))
+        plan = found.freeze()
+    return plan._replace(notes=plan.notes + notes)
+
+
+def _ask(engines: list[Engine], goal: Goal) -> tuple[int, Candidate]:
+    for place, engine in enumerate(engines):
+        found = engine.pilot(goal)
+        if (forecast := devices.agree(found and found.forecast)) and found:
+            return place, found._replace(forecast=forecast)
+    raise AssertionError("The last engine of the table must take every goal.")
+
+
+def _choose(engines: list[Engine], limit: Aim) -> tuple[int, Candidate, tuple[str, ...]]:
+    """The policy for targets. Gives the engine's place, its candidate, and notes."""
+    if not isinstance(limit, str):
+        return *_ask(engines, Goal(limit)), ()
+    patience = _PATIENCE[limit]
+    place, hard = _ask(engines, Goal(0.0, patience))
+    bound, glimpse, _, assured, _ = hard.forecast
+    if limit == "auto" and bound < (_USELESS if assured else patience * _ROUGHNESS * glimpse.bound):
+        return place, hard, (_TRY_BEST,) * (bound > patience * glimpse.bound)
+    other, soft = _ask(engines, Goal(None, soft=glimpse))
+    keep = bound < math.inf and bound <= patience * soft.forecast.bound
+    return (place, hard, ()) if keep else (other, soft, ())
+
+
+def _missed(problem: Problem, limit: Aim, found: Candidate) -> str:
+    least, m = found.forecast.least_loss, len(problem.rows.x)
+    if not isinstance(limit, float) or least == math.inf:
+        return found.advice
+    what = "fewest errors" if problem.options.loss is None else "least total loss"
+    return (
+        f"The tolerance was not reached: it allows {limit:g}, and the {what} seen was {least:g} in "
+        f"{m} rows. Pass tolerance={min(math.ceil(1000 * least / m + 1) / 1000, 1):g} or more, or "
+        f'tolerance="auto" to let pacjax choose. {found.advice}'
+    )
+
+
+def make_runs(plan: Plan, seed: int, numbers: range, progress: bool) -> list[Run]:
+    """A number fixes its run, on any number of devices."""
+    size = devices.runs_per_batch() if plan.run_together else 1
+    firsts = numbers[::size]
+
+    def make(first: int) -> list[Run]:
+        keys = [key(seed, RUNS, number) for number in range(first, first + size)]
+        return plan.run_together(keys, tick) if plan.run_together else [plan.run(keys[0], tick)]
+
+    num_ticks = devices.own_share(len(firsts)) * plan.num_steps
+    # Each run has a core to itself, and then also rounds the same on any number of them.
+    with track("runs", num_ticks, progress) as tick, devices.one_blas_thread():
+        batches = devices.map_everywhere(make, firsts)
+    return [run for batch in batches for run in batch][: len(numbers)]

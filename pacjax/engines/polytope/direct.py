@@ -1,0 +1,150 @@
+"""The version space of a two-class model that is linear in its noise, with no annealing.
+
+That set is a polytope, which can often be sampled directly. The pilot decides.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from scipy import special
+
+from pacjax import devices
+from pacjax.data.arrays import as_working
+from pacjax.data.randomness import PILOT, Key, generator
+from pacjax.devices import spans
+from pacjax.engines.contract import Candidate, Engine, Forecast, Glimpse, Goal, Plan, Run, Target
+from pacjax.engines.polytope import sampler
+from pacjax.engines.polytope.walls import Cuts, Walls
+from pacjax.families.model.hypotheses import Hypotheses
+from pacjax.families.process.ep import Sites
+from pacjax.progress import Tick
+
+# Runs cost nothing to start, and many of them steady the standard error.
+_NUM_RUNS, _NUM_KEPT, _BATCH = 16, 64, 2048
+# Shares of the sites' precision to try, widest first. Past the last but one, risk outweighs gain.
+_SHARES = (0.01, 0.1, 0.4, 0.8)
+# Effective draws in one batch: the fewest that beat annealing, and so many that a narrower
+# proposal is not worth its risk.
+_MIN_PILOT_ESS, _AMPLE_ESS = 15, 150
+# Standard errors by which a narrower proposal may fall short of a wider one.
+_MOST_SHORTFALL = 3
+# Effective draws per run: at effort 1, and the least. They are dear under that share of all draws.
+_WANTED_ESS, _LEAST_ESS, _DEAR = 300, 32, 1 / 20
+# Limits on rows × dimensions, and on the multiply-adds of one sweep of the fit.
+_MAX_VALUES, _MAX_SWEEP = 2e7, 2e9
+# For a glimpse of soft targets: the first blur as a share of a typical variance, and its growth.
+_FIRST_BLUR, _BLUR_GROWTH, _MAX_BLURS = 0.25, 8, 12
+_NOTE = "The prior is linear in its noise, so the version space was sampled without annealing."
+
+
+class Polytope(NamedTuple):
+    cuts: Cuts
+    basis: np.ndarray
+    """(span, noise): the directions that the rows see."""
+    num_draws: int
+    dtype: np.dtype
+
+    def run(self, key: Key, tick: Tick) -> Run:
+        """Draw in batches, then resample without bias to a few draws of equal weight."""
+        rng, batches, log_mass = np.random.default_rng(key), [], -math.inf
+        for part in spans(self.num_draws, _BATCH):
+            u, log_weights = self.cuts.draw(size := part.stop - part.start, rng)
+            batches.append((u, log_weights + math.log(size / self.num_draws)))
+            tick()
+        u, log_weights = map(np.concatenate, zip(*batches, strict=True))
+        z = rng.normal(size=(_NUM_KEPT, self.basis.shape[1]))
+        if len(u):
+            log_mass = special.logsumexp(log_weights)
+            z += (u[sampler.pick(log_weights, _NUM_KEPT, rng)] - z @ self.basis.T) @ self.basis
+        weights = np.full(_NUM_KEPT, log_mass - math.log(_NUM_KEPT))
+        return Run(z.astype(self.dtype), weights, np.zeros(_NUM_KEPT), np.array([log_mass]))
+
+
+class Direct(Engine):
+    def pilot(self, goal: Goal) -> Candidate | None:
+        if goal.limit != 0 or self.problem.options.loss is not None:
+            return None
+        hypotheses, m = self.problem.model[0].hypotheses, len(self.problem.rows.x)
+        size = m * hypotheses.num_noise
+        fits = size <= _MAX_VALUES and size * min(m, hypotheses.num_noise) <= _MAX_SWEEP
+        if not fits or hypotheses.score_shape or not hypotheses.score_row.is_affine(-2):
+            return None
+        with devices.one_blas_thread():
+            if (found := devices.agree(self.find(goal))) is None:
+                return None
+        polytope, forecast = found
+        num_steps = math.ceil(polytope.num_draws / _BATCH)
+        plan = Plan(Target.within(0), polytope.run, _NUM_RUNS, num_steps, notes=(_NOTE,))
+        return Candidate(forecast, lambda: plan)
+
+    def find(self, goal: Goal) -> tuple[Polytope, Forecast] | None:
+        (classifiers, rows), options = self.problem.model, self.problem.options
+        hypotheses, signs = classifiers.hypotheses, 2.0 * rows.index - 1
+        affine = _affine_map(hypotheses, as_working(rows.x, hypotheses.dtype))
+        offsets, normals = (np.array(part, np.float64) for part in affine)
+        lengths = np.linalg.norm(normals, axis=1)
+        if not (np.isfinite(offsets + lengths).all() and lengths.all()):
+            return None
+        normals *= (signs / lengths)[:, None]
+        _, sizes, basis = np.linalg.svd(normals, full_matrices=False)
+        basis = basis[sizes > 1e-12 * sizes[0]]
+        walls = Walls((basis @ normals.T).T, offsets * signs / lengths)
+        rng = generator(options.seed, PILOT)
+        if (sites := walls.fit()) is None or (found := _choose_width(walls, sites, rng)) is None:
+            return None
+        ess, log_mass, cuts = found
+        wanted = options.effort * _WANTED_ESS * min(1, ess / _BATCH / _DEAR) ** 0.5
+        num_draws = math.ceil(max(wanted, _LEAST_ESS) * _BATCH / ess)
+        soft = self._glimpse(walls, lengths, sites) if goal.patience < math.inf else Glimpse()
+        forecast = Forecast(self.events.hard_bound(-log_mass), soft)
+        return Polytope(cuts, basis, num_draws, hypotheses.dtype), forecast
+
+    def _glimpse(self, walls: Walls, lengths: np.ndarray, sites: Sites) -> Glimpse:
+        """Blur the walls more and more, until the bound of the fit turns upward."""
+        variances, best = np.square(walls.gaussian(sites)[2].normals).sum(axis=1), Glimpse()
+        noise = _FIRST_BLUR * np.median(variances * lengths**2) / lengths**2
+        for _ in range(_MAX_BLURS):
+            sites = walls.fit(noise, sites) or sites
+            mean, factor, seen = walls.gaussian(sites)
+            kl = (np.sum(factor**2) + mean @ mean - len(mean)) / 2 - np.log(np.diag(factor)).sum()
+            errors = special.ndtr(-seen.distances)
+            if (found := Glimpse(self.events.soft_bound(errors.sum(), kl), errors.mean())) >= best:
+                break
+            best, noise = found, _BLUR_GROWTH * noise
+        return best
+
+
+@jax.jit
+def _affine_map(hypotheses: Hypotheses, x: Array) -> tuple[Array, Array]:
+    def score(z: Array, row: Array) -> Array:
+        return hypotheses.scores(z[None], row[None])[0, 0]
+
+    return jax.vmap(jax.value_and_grad(score), (None, 0))(0 * hypotheses.centre, x)
+
+
+def _choose_width(
+    walls: Walls, sites: Sites, rng: np.random.Generator
+) -> tuple[float, float, Cuts] | None:
+    """A batch's effective draws, its ln Ẑ, and the proposal.
+
+    The fit's tails are lighter than the target's, which would give the weights heavy ones. Many
+    walls that nearly coincide make it far too narrow. It then misses mass with a good ESS, so each
+    width is also checked against the wider ones.
+    """
+    trials: list[tuple[float, float, Cuts]] = []
+    for share in _SHARES:
+        cuts = Cuts.of(walls, sites._replace(precisions=share * sites.precisions))
+        if len(log_weights := cuts.draw(_BATCH, rng)[1]) == 0:
+            continue
+        log_mass, effective = sampler.summarise(log_weights)
+        ess = effective * len(log_weights)
+        if any(z - log_mass > _MOST_SHORTFALL * (1 / n + 1 / ess) ** 0.5 for n, z, _ in trials):
+            break
+        trials.append((ess, log_mass, cuts))
+        if ess >= _AMPLE_ESS or (share >= _SHARES[-2] and ess >= 2 * _MIN_PILOT_ESS):
+            break
+    best = max(trials, key=lambda trial: trial[0], default=None)
+    return best if best and best[0] >= _MIN_PILOT_ESS else None

@@ -1,0 +1,225 @@
+"""The twisted engine's pilot: a proposal that reaches a set, or the best soft target."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize, special
+
+from pacjax.bounds.events import Events, best_temperature
+from pacjax.data.randomness import PILOT, generator
+from pacjax.engines.contract import Glimpse, Goal, Target
+from pacjax.engines.polytope.reweighting import Prepared, Recipe, prepare, run
+from pacjax.families.process.ep import Propagation, Sites, tilt
+from pacjax.families.process.latent import Latent
+from pacjax.progress import Tick
+
+_MAX_SWEEPS, _MAX_ATTEMPTS = 30, 4
+_NUM_RUNS, _NUM_PARTICLES, NUM_KEPT = 4, 256, 64
+# Up to these many rows, trials cost next to nothing, and are cheap enough to repeat.
+_TINY, _SMALL = 500, 2000
+# A sweep costs the cube of the rows, so past this many EP settles for rougher sites.
+_LARGE = 1500
+# EP has settled when ln Z moves by under the first and its sites by under the second, or when the
+# sites move by under the third; and a price, when its logarithm would move by under the fourth.
+_STEADY_MASS, _STEADY_SITES, _STILL_SITES, _STEADY_PRICE = 0.1, 0.025, 0.003, 0.03
+# The share of its way that ln price goes in a sweep, and also the most that it goes.
+_PRICE_STEP = 0.7
+_PRICES, _SOFT_PRICE, _FLIP_PRICES = (1e-3, 30.0), 2.0, np.geomspace(0.5, 8, 9)
+# Under this `Latent.freedom`, a covariance is sampled as a singular one.
+_SINGULAR = 1e-5
+# Noise to sample a singular covariance with. More mixes better; less is nearer the target.
+_BLURS = (1e-1, 2e-2, 4e-3, 8e-4, 1.5e-4, 3e-5)
+# For a few dependent rows among free ones: a share of a free row's deviation, and the least blur.
+_SLIGHT_BLUR, _LEAST_BLUR = 1e-3, 1e-5
+# EP's tails are thinner than the target's, which matters when rows move as one. These shares of
+# its precisions are kept: for a singular covariance, and in further trials of a regular one.
+_SINGULAR_SHARE, _WIDER_SHARES = 0.75, (0.5, 0.25)
+# Heavy tails hide from a trial, so the narrowest must win by this factor or be nearly exact.
+_CLEARLY, _NEARLY_EXACT = 5, 0.01
+# A last reweighting that leaves this share of the particles is good enough.
+_ENOUGH = 0.15
+# The share of the bound that less blur must gain; and the factor by which EP's bound may be off.
+_WORTHWHILE, _EP_SLACK = 0.01, 1.1
+
+
+class Trial(NamedTuple):
+    recipe: Recipe
+    bound: float
+    """Infinite if the target was not reached."""
+    variance: float
+    """Of one run's ln Ẑ, times its number of particles."""
+    share: float
+    mean_errors: float
+
+
+class Trials:
+    def __init__(self, latent: Latent, events: Events, seed: int, tick: Tick) -> None:
+        self.latent, self.events, self.seed, self.tick = latent, events, seed, tick
+        self.num_rows, self.freedom = len(latent.places), latent.freedom()
+        self.regular = self.freedom >= _SINGULAR
+        self.fewest_errors, self.glimpse, self._num_trials = math.inf, Glimpse(), 0
+        self._last: Prepared | None = None
+
+    def find(self, goal: Goal) -> Trial | None:
+        """None if the goal was missed."""
+        if goal.limit is None:
+            return self._soft
+        if goal.limit < self.latent.num_unavoidable:
+            self.fewest_errors = self.latent.num_unavoidable
+            return None
+        if goal.patience < math.inf and not self.regular and self._soft:
+            self.glimpse = Glimpse(self._soft.bound, self._soft.mean_errors / self.num_rows)
+        return self._toward_set(goal.limit, goal.patience)
+
+    def prepared(self, recipe: Recipe) -> Prepared:
+        """Only the latest is kept, since each holds a matrix as large as the covariance."""
+        if self._last is None or self._last.recipe is not recipe:
+            self._last = None
+            self._last = prepare(self.latent, recipe)
+        return self._last
+
+    def _blurs(self) -> Iterator[float]:
+        if not self.regular:
+            yield from _BLURS
+            return
+        if len(self.latent.factor.dependents) == 0:
+            yield 0.0
+        yield max(_SLIGHT_BLUR * math.sqrt(self.freedom), _LEAST_BLUR)
+
+    def _errors(self, fit: Propagation, price: float) -> float:
+        """EP's mean count of avoidable errors."""
+        return float(fit.problem.costs @ tilt(fit.z, -price * fit.problem.costs).below)
+
+    def _fit(
+        self, blur: float, price: float, wanted: Callable[[Propagation, float], float] | None
+    ) -> tuple[Propagation, float]:
+        """EP, moving the price toward the ``wanted`` one between sweeps."""
+        self._last = None
+        fit = Propagation(self.latent.blurred(blur), self.freedom + blur**2)
+        slack = max(1.0, len(fit.z) / _LARGE) ** 0.5
+        for _ in range(_MAX_SWEEPS):
+            before = fit.log_mass
+            fit.sweep(price)
+            self.tick()
+            step = math.log(np.clip(wanted(fit, price), *_PRICES) / price) if wanted else 0.0
+            steady = abs(fit.log_mass - before) < _STEADY_MASS * slack**8
+            steady = (steady and fit.change < _STEADY_SITES * slack) or fit.change < _STILL_SITES
+            if abs(step) >= _STEADY_PRICE:
+                price *= math.exp(_PRICE_STEP * np.clip(step, -1, 1))
+            elif steady or fit.change < _STEADY_PRICE * (slack**2 - 1):
+                break
+        return fit, price
+
+    def _try(self, target: Target, fit: Propagation, price: float, blur: float) -> Trial:
+        slopes, precisions = fit.sites
+        sites = Sites(slopes, precisions * (1 if self.regular else _SINGULAR_SHARE))
+        # Rows that the others would get wrong go first, while the particles can still adapt.
+        trial = self._measure(Recipe(target, price, blur, sites, np.argsort(fit.z, kind="stable")))
+        doubtful = len(slopes) <= _TINY or (len(slopes) <= _SMALL and trial.variance > 1)
+        if blur == 0 and price == math.inf and doubtful:
+            allowed = max(_CLEARLY * trial.variance, float(trial.variance > _NEARLY_EXACT))
+            for share in _WIDER_SHARES if len(slopes) <= _TINY else _WIDER_SHARES[:1]:
+                wider = Sites(slopes * share**0.5, precisions * share)
+                other = self._measure(trial.recipe._replace(sites=wider))
+                if other.variance >= allowed:
+                    break
+                trial = other
+        return trial
+
+    def _measure(self, recipe: Recipe) -> Trial:
+        prepared, rng = self.prepared(recipe), generator(self.seed, PILOT, self._num_trials)
+        self._num_trials += 1
+        num_runs = _NUM_RUNS if len(recipe.order) <= _SMALL else 1
+        found = [run(prepared, _NUM_PARTICLES, NUM_KEPT, rng, self.tick) for _ in range(num_runs)]
+        self.fewest_errors = min(self.fewest_errors, *(o.fewest_errors for o in found))
+        variance, share, errors = np.mean([(o.variance, o.share, o.mean_errors) for o in found], 0)
+        log_masses = np.array([o.run.path[-1] for o in found])
+        if not len(live := log_masses[np.isfinite(log_masses)]):
+            return Trial(recipe, math.inf, math.inf, 0.0, errors)
+        variance = max(variance, np.var(live, ddof=1) if len(live) > 1 else 0.0)
+        means = [(o.run.log_potential.mean(), o.errors.mean()) for o in found]
+        log_potential, loss = special.softmax(log_masses) @ np.array(means)
+        kl = log_potential - special.logsumexp(log_masses) + math.log(num_runs)
+        hard = recipe.target.kind == "version space"
+        bound = self.events.hard_bound(kl) if hard else self.events.soft_bound(loss, kl)
+        return Trial(recipe, bound, variance * _NUM_PARTICLES, share, errors)
+
+    @functools.cached_property
+    def _soft(self) -> Trial | None:
+        def wanted(fit: Propagation, price: float) -> float:
+            errors = self._errors(fit, price)
+            total = errors + self.latent.num_unavoidable
+            bound = self.events.soft_bound(total, -fit.log_mass - price * errors)
+            return best_temperature(total / self.num_rows, bound, self.num_rows)
+
+        best, price = None, _SOFT_PRICE
+        for blur in self._blurs():
+            with contextlib.suppress(np.linalg.LinAlgError):  # the next blur may do
+                fit, price = self._fit(blur, price, wanted)
+                target = Target("probit", blur) if blur else Target("gibbs", price)
+                trial = self._try(target, fit, price, blur)
+                if blur > 0 and len(fit.z) <= _SMALL:
+                    sharp = self._measure(trial.recipe._replace(target=Target("gibbs", price)))
+                    trial = sharp if sharp.share >= _ENOUGH / 3 else trial
+                gain = best.bound - trial.bound if best else math.inf
+                best = trial if gain > 0 else best
+                if blur == 0 or gain < _WORTHWHILE * trial.bound:
+                    break
+        return best
+
+    def _toward_set(self, limit: float, patience: float) -> Trial | None:
+        """The best trial that reached the set, unless ``patience`` ran out first."""
+        trials = []
+        for blur in self._blurs():
+            with contextlib.suppress(np.linalg.LinAlgError):
+                if limit >= 1:
+                    trials.append(self._within(limit, blur))
+                else:
+                    fit, _ = self._fit(blur, math.inf, None)
+                    most = _EP_SLACK * patience * self.glimpse.bound
+                    if self.regular and patience < math.inf:
+                        self.glimpse = self._one_flip(fit)
+                    elif self.events.hard_bound(-fit.log_mass) > most:
+                        break  # less blur would leave less mass still
+                    trials.append(self._try(Target.within(limit), fit, math.inf, blur))
+                if blur == 0 or trials[-1].share >= _ENOUGH:
+                    break
+        reached = [trial for trial in trials if trial.bound < math.inf]
+        return min(reached, key=lambda trial: trial.variance, default=None)
+
+    def _one_flip(self, fit: Propagation) -> Glimpse:
+        """The best Gibbs bound, if rows could be given up one at a time without interacting."""
+        found = []
+        for price in _FLIP_PRICES:
+            soft = tilt(fit.z, -price * fit.problem.costs)
+            gained = np.sum(soft.log_mass - tilt(fit.z, -math.inf * fit.problem.costs).log_mass)
+            errors = float(fit.problem.costs @ soft.below)
+            bound = self.events.soft_bound(errors, -fit.log_mass - gained - price * errors)
+            found.append(Glimpse(bound, errors / self.num_rows))
+        return min(found)
+
+    def _within(self, limit: float, blur: float) -> Trial:
+        """Price errors so that their mean count is near the limit, as EP and then a run see it."""
+        aim, price = limit - self.latent.num_unavoidable, 1.0
+
+        def wanted(fit: Propagation, _: float) -> float:
+            def excess(price: float) -> float:
+                return self._errors(fit, price) - max(aim, 0.1)
+
+            if excess(_PRICES[0]) <= 0 or excess(_PRICES[1]) >= 0:
+                return _PRICES[excess(_PRICES[0]) > 0]
+            return float(optimize.brentq(excess, *_PRICES, rtol=1e-3))
+
+        trials = []
+        for _ in range(_MAX_ATTEMPTS):
+            fit, price = self._fit(blur, price, wanted)
+            trials.append(self._try(Target.within(limit), fit, price, blur))
+            gap = limit - trials[-1].mean_errors
+            if trials[-1].share >= _ENOUGH or abs(gap) < 0.5 * math.sqrt(limit):
+                break
+            aim += gap
+        return min(trials, key=lambda trial: trial.variance)

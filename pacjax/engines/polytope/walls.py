@@ -1,0 +1,106 @@
+"""Importance sampling of N(0, I) inside more walls than it has dimensions.
+
+The twisted sampler draws inside as many walls as there are dimensions, and the rest only reject.
+The weight is the prior's density over the density drawn from, so it is exact however poor the fit.
+"""
+
+import contextlib
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from pacjax.devices import spans
+from pacjax.engines.polytope import sampler
+from pacjax.families.process.ep import Propagation, Signs, Sites
+
+_MAX_SWEEPS = 150
+# The sites' change at which a fit has settled, as a root mean square per dimension.
+_SETTLED = 0.02
+# A site this sharp means that the walls leave no room, or less than float32 can resolve.
+_MAX_PRECISION = 1e13
+# The most that a site may be of its coordinate's precision, since it is divided out.
+_MAX_SHARE = 0.999
+# Walls more than this many deviations from the fit are left to the final check of agreement.
+_FAR = 12
+# Walls that are checked at once.
+_BLOCK = 512
+
+
+class Walls(NamedTuple):
+    """The set where every ``normals @ u + offsets`` is positive."""
+
+    normals: np.ndarray
+    offsets: np.ndarray
+
+    def fit(self, noise: Any = 0.0, start: Sites | None = None) -> Sites | None:
+        """EP's sites, with ``noise`` a variance that blurs each wall; None if they run away."""
+        ones = np.ones(len(self.offsets))
+        fit = Propagation(
+            Signs(None, self.offsets, ones, ones, noise, self.normals), len(ones), False
+        )
+        if start is not None:
+            fit.sites = start
+        with contextlib.suppress(linalg.LinAlgError), np.errstate(all="ignore"):
+            for _ in range(_MAX_SWEEPS):
+                fit.sweep(math.inf)
+                if not fit.sites.precisions.max() < _MAX_PRECISION:
+                    return None
+                if fit.change * (len(ones) / self.normals.shape[1]) ** 0.5 < _SETTLED:
+                    break
+            slopes, precisions = fit.sites
+            return Sites(slopes, precisions / (1 + noise * precisions))
+        return None
+
+    def gaussian(self, sites: Sites) -> tuple[np.ndarray, np.ndarray, "Walls"]:
+        """The prior times the sites, as u = mean + factor @ e; and these walls in terms of e."""
+        normals, mean = self.normals, sites.slopes @ self.normals
+        precision = np.eye(len(mean)) + (normals.T * sites.precisions) @ normals
+        factor = linalg.lapack.dtrtri(linalg.cholesky(precision, check_finite=False))[0]
+        return mean, factor, Walls(normals @ factor, normals @ mean + self.offsets)
+
+    @property
+    def distances(self) -> np.ndarray:
+        return self.offsets / np.linalg.norm(self.normals, axis=1)
+
+
+class Cuts(NamedTuple):
+    """In coordinates e with u = mean + factor @ e, where the fit is standard normal."""
+
+    mean: np.ndarray
+    factor: np.ndarray
+    proposal: sampler.Proposal
+    """For the heights above the first walls. Its noise is e."""
+    others: Walls
+
+    @classmethod
+    def of(cls, walls: Walls, sites: Sites) -> "Cuts":
+        mean, factor, seen = walls.gaussian(sites)
+        (normals, heights), size = seen, len(mean)
+        # Take next the wall whose site does the most, given the walls before it.
+        strengths = np.sqrt(sites.precisions + 1e-6 / np.square(normals).sum(axis=1))
+        turn, triangle, order = linalg.qr((normals * strengths[:, None]).T, pivoting=True)
+        turn = turn * np.where(np.diag(triangle) < 0, -1, 1)
+        first, others = order[:size], order[size:]
+        distances, lower = seen.distances[others], np.tril(normals[first] @ turn)
+        others = others[np.argsort(distances)[: np.sum(distances < _FAR)]]
+        precisions = np.minimum(sites.precisions[first], _MAX_SHARE / np.diag(lower) ** 2)
+        own, log_det = Sites(sites.slopes[first], precisions), np.log(np.diag(factor)).sum()
+        proposal = sampler.Proposal(
+            first, np.ones(size), heights[first], lower, own, np.full(size, -np.inf), log_det
+        )
+        return cls(mean, factor @ turn, proposal, Walls(normals[others] @ turn, heights[others]))
+
+    def draw(self, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Of ``size`` draws, those inside every wall, and ln of weights that add up to Ẑ."""
+        e, log_weights, *_ = sampler.draw(self.proposal, size, rng, lambda: None, 0.0)
+        # The walls that are likeliest to be crossed come first, so most draws leave early.
+        for part in spans(len(self.others.offsets), _BLOCK):
+            inside = (self.others.normals[part] @ e > -self.others.offsets[part, None]).all(axis=0)
+            e, log_weights = e[:, inside], log_weights[inside]
+        u, moves = self.mean[:, None] + self.factor @ e, self.proposal.factor @ e
+        # The sampler's weights are for the fit over the first walls' sites, not for the prior.
+        slopes, precisions = self.proposal.sites
+        log_sites = slopes @ moves - precisions @ moves**2 / 2
+        return u.T, log_weights + log_sites + (e * e - u * u).sum(axis=0) / 2

@@ -1,0 +1,126 @@
+"""A second opinion on every certificate, from the user's own functions run in the plain way.
+
+The engines see only frozen copies, made for one row at a time. Here the original loss runs on whole
+batches, with no compiled code of ours. Each family does the same for its model or kernel.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from pacjax import devices
+from pacjax.data.arrays import Rows
+from pacjax.data.study import Study
+from pacjax.families.losses import Loss
+
+NUM_CHECKED = 4
+# Random ways to move the scores by their rounding, before two losses are taken to differ.
+_NUM_PATTERNS = 8
+_LOSS_SLACK = math.sqrt(np.finfo(np.float32).eps) / 4
+FAULT = "If neither is so, this is a fault in pacjax."
+
+
+def beyond(ours: np.ndarray, theirs: Iterable[np.ndarray], slack: Any) -> np.ndarray:
+    """Where ``ours`` lies outside the range of ``theirs``, which are made only as needed."""
+    low, high = np.full(ours.shape, np.inf), np.full(ours.shape, -np.inf)
+    both_broken = np.zeros(ours.shape, bool)
+    for values in theirs:
+        low, high = np.fmin(low, values), np.fmax(high, values)
+        both_broken |= ~np.isfinite(ours) & ~np.isfinite(values)
+        outside = ~(both_broken | ((low - slack <= ours) & (ours <= high + slack)))
+        if not outside.any():
+            break
+    return outside
+
+
+def rounding(scores: np.ndarray, resolution: float) -> np.ndarray:
+    """How far two sound ways to compute one draw's scores are expected to differ."""
+    finite = np.where(np.isfinite(scores), scores, 0).astype(np.float64)
+    typical = np.abs(finite - np.median(finite)).mean()
+    return math.sqrt(resolution) / 4 * typical + 8 * resolution * np.abs(finite)
+
+
+class LossGuard(NamedTuple):
+    """The user's own loss and its frozen copy; both None for errors."""
+
+    function: Callable[..., Any] | None
+    loss: Loss | None
+
+    @classmethod
+    def of(cls, function: Any, score_shape: tuple[int, ...], study: Study) -> "LossGuard":
+        if function is None:
+            return cls(None, None)
+        if study.unknown_label is not None and study.classes is not None:
+            raise ValueError(
+                f"{study.unknown_label}, which is not one of the classes {study.classes.tolist()}, "
+                "so loss has no value for it. List every label in classes, or drop those rows."
+            )
+        return cls(function, Loss.of(function, score_shape, study.rows))
+
+    def check_rows(self, scores: np.ndarray, rows: Rows) -> None:
+        """Before any run counts, the frozen loss against the user's, row by row."""
+        if self.loss is None:
+            return
+        dtype = self.loss.dtype_for(rows)
+        for draw, ours in zip(scores, self.loss.on_host(scores, rows, dtype), strict=True):
+            slack = rounding(draw, float(np.finfo(dtype).eps))
+            theirs = self._losses_near(draw, rows, slack)
+            if (outside := beyond(ours, theirs, _LOSS_SLACK)).any():
+                raise ValueError(
+                    f"loss(scores, y) gives {outside.sum()} of {len(ours)} rows another value in a "
+                    "batch than alone, so it depends on other rows (as with y.mean(), ranks or "
+                    "class weights counted from y). No bound holds for such a loss. Use constants "
+                    "that were fixed without these rows."
+                )
+
+    def check_means(
+        self, scores: np.ndarray, losses: np.ndarray, rows: Rows, resolution: float, doubt: Any = 0
+    ) -> None:
+        """Draws with these scores must have the training losses that the certificate used."""
+        for draw, used in zip(scores, losses, strict=True):
+            slack = (rounding(draw, resolution).T + 2 * doubt).T
+            low, high = np.ones(len(draw)), np.zeros(len(draw))
+            # The certificate rounds a sum of fractions upward, by up to this share.
+            allowed = 0 if self.loss is None else 1e-3 * used + 1e-6
+            for values in self._losses_near(draw, rows, slack):
+                low, high = np.fmin(low, values), np.fmax(high, values)
+                if low.mean() - allowed - 1e-12 <= used <= high.mean() + allowed + 1e-12:
+                    break
+            else:
+                raise ValueError(
+                    f"The certificate used a training loss of {used:.6g} for a draw whose loss on "
+                    f"the whole batch is {(low + high).mean() / 2:.6g}, so it is withheld. The "
+                    f"loss may depend on other rows, or have changed during the call. {FAULT}"
+                )
+
+    def _losses(self, scores: np.ndarray, rows: Rows) -> np.ndarray:
+        table, (function, loss) = scores.reshape(len(scores), -1), self
+        if function is None or loss is None:
+            table = np.hstack([-table, table]) if scores.ndim == 1 else table
+            own = table[np.arange(len(table)), rows.index]
+            values = (table >= own[:, None]).sum(axis=1) != 1
+        else:
+            dtype = loss.dtype_for(rows)
+            with devices.host_float64(), devices.precision(dtype):
+                values = function(jnp.asarray(scores, dtype), jnp.asarray(loss.labels(rows, dtype)))
+        return np.where(np.isnan(table).any(axis=1), 1, np.asarray(values, np.float64))
+
+    def _losses_near(
+        self, scores: np.ndarray, rows: Rows, slack: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        """The loss of each row, at these scores and then at others within rounding of them."""
+        yield (first := self._losses(scores, rows))
+        if beyond(first, [self._losses(scores, rows)], _LOSS_SLACK).any():
+            raise ValueError(
+                "loss(scores, y) gives other values each time that it runs, so it draws random "
+                "numbers, and no bound holds for it. Return their expected value instead."
+            )
+        rng = np.random.default_rng(0)
+        patterns = (rng.choice((-1, 1), scores.shape) for _ in range(_NUM_PATTERNS))
+        leaders = np.where(scores == scores.max(axis=-1, keepdims=True), 1, -1)
+        for pattern in itertools.chain([leaders], patterns):
+            yield from (self._losses(scores + side * pattern * slack, rows) for side in (1, -1))

@@ -1,0 +1,182 @@
+"""Losses and votes of a model's hypotheses on many rows, by jit and vmap, in bounded memory."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pacjax import devices
+from pacjax.data.arrays import Rows, as_traced, as_working, padded
+from pacjax.devices import spans
+from pacjax.families.base import Evaluation
+from pacjax.families.losses import Loss, check_loss_range, margins, row_losses
+from pacjax.families.model.hypotheses import Hypotheses
+from pacjax.tracing.watch import Watch
+
+# Values that one chunk may hold in its widest layer: 32 MB of float32.
+_CHUNK_VALUES = 1 << 23
+_MAX_CHUNK_ROWS = 4096
+# A callback is watched at draws from the prior, some of them stretched to reach its tails.
+_WATCHED_SCALES = np.array([1, 1, 2, 4])[:, None]
+
+
+@jax.jit
+def _chunk_losses(
+    hypotheses: Hypotheses, z: Array, rows: Rows, real: Array, loss: Loss | None
+) -> tuple[Array, ...]:
+    scores = hypotheses.scores(z, jnp.asarray(rows.x))
+    values = row_losses(scores, rows, loss)
+    gaps = margins(scores, jnp.asarray(rows.index))
+    if scores.ndim == 2 and loss is not None:
+        gaps = jnp.where(rows.index < 0, scores, gaps)
+    finite = jnp.isfinite(gaps)
+    # One pass over the scores serves all three sums.
+    terms = (jnp.where(real, values, 0), jnp.where(real & finite, gaps, 0), real & ~finite)
+    sums = jax.lax.reduce(
+        tuple(term.astype(scores.dtype) for term in terms),
+        (np.zeros((), scores.dtype),) * 3,
+        lambda a, b: tuple(p + q for p, q in zip(a, b, strict=True)),
+        (1,),
+    )
+    extremes = jnp.array([0, 1]) if loss is None else jnp.stack([values.min(), values.max()])
+    return (*sums, extremes)
+
+
+@jax.jit
+def _chunk_votes(hypotheses: Hypotheses, z: Array, x: Array, shares: Array) -> tuple[Array, Array]:
+    scores = hypotheses.scores(z, x)
+    if scores.ndim == 2:
+        picks = jnp.stack([scores < 0, scores > 0], axis=2)
+    else:
+        top = scores == scores.max(axis=2, keepdims=True)
+        picks = top & (top.sum(axis=2, keepdims=True) == 1)
+    return jnp.tensordot(shares, picks.astype(shares.dtype), 1), jnp.tensordot(shares, scores, 1)
+
+
+_chunk_scores = jax.jit(Hypotheses.scores)
+_chunk_sites = jax.jit(Hypotheses.sites)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelClassifiers:
+    """Particles that are the noise of a NumPyro model."""
+
+    hypotheses: Hypotheses
+    loss: Loss | None = None
+    watch: Watch | None = None
+
+    def watched(self, x: np.ndarray) -> "ModelClassifiers":
+        """A model with a callback is checked at these rows before each use from now on."""
+        hypotheses, x = self.hypotheses, x[:_MAX_CHUNK_ROWS]
+        if not (hypotheses.score_row.structure.opaque or hypotheses.site_values.structure.opaque):
+            return self
+        z = np.random.default_rng(0).normal(size=(len(_WATCHED_SCALES), hypotheses.num_noise))
+        z, plain = (z * _WATCHED_SCALES).astype(hypotheses.dtype), ModelClassifiers(hypotheses)
+        watch = Watch("model", lambda: [plain.scores(z, x), *plain.sites(z).values()])
+        return dataclasses.replace(self, watch=watch)
+
+    def check_unchanged(self) -> None:
+        if self.watch is not None:
+            self.watch()
+
+    def _chunk_shape(self, num_rows: int) -> tuple[int, int]:
+        """Particles and rows per chunk. Neither depends on the number of particles."""
+        size = min(_MAX_CHUNK_ROWS, max(64, 1 << (num_rows - 1).bit_length()))
+        width = self.hypotheses.score_row.structure.width
+        size = max(1, min(size, _CHUNK_VALUES // width))
+        by_memory = _CHUNK_VALUES // max(size * width, self.hypotheses.num_noise)
+        return max(1, min(by_memory, 256)), size
+
+    def inputs(self, x: np.ndarray) -> np.ndarray:
+        """Rows as the model gets them."""
+        needed = self.hypotheses.score_row.inputs[-1].dtype
+        return as_traced(as_working(x, self.hypotheses.dtype), needed, "model", "x")
+
+    def scores(self, particles: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """(particles, rows, ...), all held at once."""
+        self.check_unchanged()
+        dtype, x = self.hypotheses.dtype, self.inputs(x)
+        num_particles, num_rows = self._chunk_shape(len(x))
+        num_particles = min(num_particles, len(particles))
+        scores = np.empty((len(particles), len(x), *self.hypotheses.score_shape), dtype)
+        with devices.precision(dtype):
+            for group in spans(len(particles), num_particles):
+                z = padded(particles[group], num_particles).astype(dtype)
+                for span in spans(len(x), num_rows):
+                    part = np.asarray(_chunk_scores(self.hypotheses, z, padded(x[span], num_rows)))
+                    scores[group, span] = part[: group.stop - group.start, : span.stop - span.start]
+        return scores
+
+    def evaluate(self, particles: np.ndarray, rows: Rows, *, trained: bool = False) -> Evaluation:
+        self.check_unchanged()
+        dtype, loss, given = self.hypotheses.dtype, self.loss, rows
+        if loss is not None and loss.watch is not None:
+            loss.watch()
+        exact = loss if loss is not None and loss.dtype_for(rows) != dtype else None
+        y = rows.index if loss is None else loss.labels(rows, dtype)
+        rows = Rows(self.inputs(rows.x), y, rows.index)
+        num_particles, num_rows = self._chunk_shape(len(rows.x))
+        parts = list(spans(len(rows.x), num_rows))
+        chunks = [Rows(*(padded(array[part], num_rows) for array in rows)) for part in parts]
+        masks = [np.arange(num_rows) < part.stop - part.start for part in parts]
+
+        def sums(span: slice) -> np.ndarray:
+            z = jnp.asarray(padded(particles[span], num_particles), dtype)
+            total = np.zeros((3, num_particles))
+            for part, chunk, real in zip(parts, chunks, masks, strict=True):
+                devices.check_cancelled()
+                *found, extremes = jax.device_get(
+                    _chunk_losses(self.hypotheses, z, chunk, real, loss)
+                )
+                check_loss_range(*np.asarray(extremes, float))
+                if exact is not None:
+                    scores = np.asarray(_chunk_scores(self.hypotheses, z, chunk.x))[:, real]
+                    found[0] = exact.on_host(scores, given.take(part), np.float64).sum(axis=1)
+                total += np.asarray(found, np.float64)
+            return total[:, : span.stop - span.start]
+
+        with devices.precision(dtype):
+            done = devices.map_everywhere(sums, list(spans(len(particles), num_particles)))
+        totals, margin_sums, non_finite = np.concatenate(done, axis=1)
+        if loss is not None:  # a count is exact, but a sum of fractions may have rounded down
+            whole = totals == np.round(totals)
+            totals = np.where(whole, totals, totals * (1 + num_rows * np.finfo(dtype).eps / 2))
+        return Evaluation(totals, margin_sums / len(rows.x), int(non_finite.sum()))
+
+    def _averages(
+        self, particles: np.ndarray, shares: np.ndarray, x: np.ndarray, which: int
+    ) -> np.ndarray:
+        self.check_unchanged()
+        dtype, x = self.hypotheses.dtype, self.inputs(x)
+        num_particles, num_rows = self._chunk_shape(len(x))
+
+        def average(span: slice) -> np.ndarray:
+            chunk, total = jnp.asarray(padded(x[span], num_rows)), np.zeros(())
+            for group in spans(len(particles), num_particles):
+                devices.check_cancelled()
+                z = padded(particles[group], num_particles).astype(dtype)
+                weights = np.pad(shares[group], (0, num_particles - len(shares[group])))
+                part = _chunk_votes(self.hypotheses, z, chunk, weights.astype(dtype))[which]
+                total = total + np.asarray(part, np.float64)
+            return total[: span.stop - span.start] / shares.sum()
+
+        with devices.precision(dtype):
+            return np.concatenate(devices.map_local(average, list(spans(len(x), num_rows))))
+
+    def vote(self, particles: np.ndarray, shares: np.ndarray, x: np.ndarray) -> np.ndarray:
+        return self._averages(particles, shares, x, 0)
+
+    def mean_scores(self, particles: np.ndarray, shares: np.ndarray, x: np.ndarray) -> np.ndarray:
+        return self._averages(particles, shares, x, 1)
+
+    def sites(self, particles: np.ndarray) -> dict[str, np.ndarray]:
+        self.check_unchanged()
+        size, _ = self._chunk_shape(1)
+        with devices.precision(self.hypotheses.dtype):
+            parts = [
+                jax.device_get(_chunk_sites(self.hypotheses, padded(particles[span], size)))
+                for span in spans(len(particles), size)
+            ]
+        return {n: np.concatenate([part[n] for part in parts])[: len(particles)] for n in parts[0]}

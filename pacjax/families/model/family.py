@@ -1,0 +1,112 @@
+"""A NumPyro model as a `Family`. Its particles are the model's noise."""
+
+import dataclasses
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from pacjax import bounds, devices
+from pacjax.data.arrays import Arrays, Rows, as_working
+from pacjax.data.options import Options
+from pacjax.data.study import Study
+from pacjax.errors import RETRY
+from pacjax.families.base import Classifiers, State
+from pacjax.families.guard import LossGuard
+from pacjax.families.model.classifiers import ModelClassifiers
+from pacjax.families.model.guard import ModelGuard
+from pacjax.families.model.hypotheses import Compiled, Hypotheses, compile_model
+from pacjax.families.model.saving import describe_model, restore_model
+from pacjax.priors.networks import Network
+
+# A share of the draws in a tail that floats follow only roughly, worth a warning.
+_NOTABLE_TAIL = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelFamily:
+    kind: ClassVar[str] = "model"
+    noun: ClassVar[str] = "NumPyro model"
+
+    compiled: Compiled
+    classifiers: ModelClassifiers
+    guard: ModelGuard
+
+    @staticmethod
+    def takes(prior: Any) -> bool:
+        return callable(prior)
+
+    @classmethod
+    def of(cls, prior: Any, study: Study, options: Options) -> tuple[Self, Study]:
+        ready, x = isinstance(prior, Network), as_working(study.rows.x, devices.working_dtype())
+        if ready and study.classes is not None:
+            prior = dataclasses.replace(prior, num_classes=len(study.classes))
+        compiled = compile_model(prior, x, check_key=not ready)
+        shape = compiled.hypotheses.score_shape
+        study = study.for_scores(shape, options.loss is not None)
+        guard = ModelGuard(prior, compiled.likelihood, LossGuard.of(options.loss, shape, study))
+        classifiers = ModelClassifiers(compiled.hypotheses, guard.losses.loss)
+        if options.loss is not None or not ready:
+            guard.check_prior(classifiers, study.rows)
+        return cls(compiled, classifiers.watched(study.rows.x), guard), study
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.classifiers.hypotheses.dtype
+
+    def with_hypotheses(self, hypotheses: Hypotheses) -> Self:
+        classifiers = dataclasses.replace(self.classifiers, hypotheses=hypotheses)
+        return dataclasses.replace(self, classifiers=classifiers)
+
+    def learn(self, rows: Rows, options: Options) -> Self:
+        from pacjax.families.model.learning import learn  # optax is slow to import
+
+        return self.with_hypotheses(learn(self.compiled, rows, self.classifiers.loss, options))
+
+    def prior_bound(self, rows: Rows, delta: float) -> float:
+        centre = np.zeros((1, self.classifiers.hypotheses.num_noise), self.dtype)
+        total, m = float(self.classifiers.evaluate(centre, rows).totals[0]), len(rows.x)
+        if self.classifiers.loss is None:
+            return bounds.clopper_pearson(round(total), m, delta)
+        return bounds.test_set(min(total / m, 1.0), m, delta)
+
+    def as_model(self, rows: Rows) -> tuple[ModelClassifiers, Rows]:
+        return self.classifiers, rows
+
+    def check(self, particles: np.ndarray, train_losses: np.ndarray, rows: Rows) -> None:
+        model = self.classifiers.hypotheses
+        # Another seed than in `check_prior`: with every site and param given, none may matter.
+        scores = self.guard.checked_scores(self.classifiers, particles, rows.x, model.params, 1)
+        resolution = model.score_row.structure.resolution
+        self.guard.losses.check_means(scores, train_losses, rows, resolution)
+
+    def warnings(self, particles: np.ndarray, counts: np.ndarray) -> list[str]:
+        model, found = self.classifiers.hypotheses, []
+        if self.compiled.unsampled:
+            found.append(
+                "These module weights have no prior and keep their initial values: "
+                f"{', '.join(self.compiled.unsampled)}. Check the spelling of the keys in "
+                "prior={...}."
+            )
+        for site, place, low, high in self.compiled.limits:
+            noise = model.centre[place] + model.scale[place] * particles[:, place]
+            if (counts @ ((noise < low) | (noise > high)) > _NOTABLE_TAIL * counts.sum()).any():
+                found.append(
+                    f"The draws of the site {site!r} lie farther into its tail than {model.dtype} "
+                    "can follow, so they and log_mass may be off. The bound still holds. Move the "
+                    'prior toward the data, or call jax.config.update("jax_enable_x64", True). '
+                    f"{RETRY}"
+                )
+        return list(dict.fromkeys(found))
+
+    def state(self, particles: np.ndarray, counts: np.ndarray, x: np.ndarray) -> State:
+        ready = dataclasses.asdict(self.guard.model) if type(self.guard.model) is Network else None
+        return State(self.kind, ready, describe_model(self.classifiers, particles, counts, x))
+
+    @staticmethod
+    def restore(state: State, prior: Any, particles: np.ndarray, sites: Arrays) -> Classifiers:
+        ready: Any = state.ready
+        if prior is None:
+            prior = Network(**ready | {"hidden": tuple(ready["hidden"])})
+        elif ready is not None and isinstance(prior, Network):
+            prior = dataclasses.replace(prior, num_classes=ready["num_classes"])
+        return restore_model(prior, state.arrays, particles, sites)

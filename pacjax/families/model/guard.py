@@ -1,0 +1,137 @@
+"""The user's own model, run through plain NumPyro on whole batches, against its frozen copy."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from numpyro import handlers
+
+from pacjax import devices
+from pacjax.data.arrays import Rows, evenly_spaced
+from pacjax.families.guard import FAULT, NUM_CHECKED, LossGuard, beyond, rounding
+from pacjax.families.model.classifiers import ModelClassifiers
+from pacjax.families.model.hypotheses import as_scores
+from pacjax.families.model.trace import call_model, logits_of
+
+# Values that one batch may hold in the model's widest layer.
+_BATCH_VALUES = 1 << 24
+# Where two values differ, the inputs are moved by this many floats to see what rounding can do.
+_NUDGES = (2, 8, 32, 32, 128, 128, 512, 512)
+# As a share of the input: two floats of bfloat16.
+_LARGEST_NUDGE = 1 / 64
+_NUM_SINGLE_ROWS = 8
+
+
+def _nudged(inputs: Any, resolution: float) -> Iterator[Any]:
+    """In opposite pairs, so that a value on the edge of a step falls to both sides."""
+
+    def nudge(rng: np.random.Generator, num_floats: int, value: Any) -> Any:
+        if not jnp.issubdtype(value.dtype, jnp.floating):
+            return value
+        step = min(num_floats * resolution, _LARGEST_NUDGE) * rng.choice((-1, 1), value.shape)
+        return (np.asarray(value) * (1 + step)).astype(value.dtype)
+
+    for (seed, size), side in itertools.product(enumerate(_NUDGES), (1, -1)):
+        rng = np.random.default_rng(seed)
+        yield jax.tree.map(functools.partial(nudge, rng, side * size), inputs)
+
+
+class ModelGuard(NamedTuple):
+    model: Callable[..., Any]
+    likelihood: str | None
+    losses: LossGuard
+
+    def check_prior(self, classifiers: ModelClassifiers, rows: Rows) -> None:
+        """Before any run counts, at draws from the prior. Params take their own initial values."""
+        hypotheses = classifiers.hypotheses
+        z = np.random.default_rng(0).normal(size=(NUM_CHECKED, hypotheses.num_noise))
+        scores = self.checked_scores(classifiers, z.astype(hypotheses.dtype), rows.x, {}, 0)
+        if hypotheses.score_row.structure.opaque:  # a callback can see past vmap
+            few = evenly_spaced(len(rows.x), _NUM_SINGLE_ROWS)
+            for (k, draw), i in itertools.product(enumerate(z), few):
+                alone = classifiers.scores(draw[None], rows.x[[i]])[0, 0]
+                slack = rounding(scores[k], hypotheses.score_row.structure.resolution)[i]
+                if beyond(alone, [scores[k, i]], 4 * slack).any():
+                    raise ValueError(_OTHER_ROWS)
+        self.losses.check_rows(scores, rows)
+
+    def _run_model(self, given: dict[str, Any], seed: int, sites: dict[str, Any], x: Any) -> Any:
+        def label(site: dict[str, Any]) -> Any:
+            is_likelihood = site["type"] == "sample" and site["name"] == self.likelihood
+            return np.zeros(site["fn"].shape(), np.int32) if is_likelihood else None
+
+        with (
+            handlers.block(),
+            numpyro.validation_enabled(False),
+            handlers.seed(rng_seed=seed),
+            handlers.trace() as seen,
+            handlers.substitute(substitute_fn=label),
+            handlers.substitute(data=jax.tree.map(jnp.asarray, given | sites)),
+        ):
+            returned = call_model(self.model, jnp.asarray(x))
+        scores = returned if self.likelihood is None else logits_of(seen[self.likelihood]["fn"])
+        return as_scores(scores, len(x))
+
+    def checked_scores(
+        self,
+        classifiers: ModelClassifiers,
+        particles: np.ndarray,
+        x: np.ndarray,
+        params: dict[str, Any],
+        seed: int,
+    ) -> np.ndarray:
+        """The frozen model's scores, once the user's model has given the same."""
+        scores, sites = classifiers.scores(particles, x), classifiers.sites(particles)
+        structure, x = classifiers.hypotheses.score_row.structure, classifiers.inputs(x)
+        size = min(len(x), max(2, _BATCH_VALUES // max(structure.row_width, x[0].size)))
+        run = functools.partial(self._run_model, params, seed)
+
+        def attempts(inputs: tuple[Any, Any], slack: np.ndarray) -> Iterator[np.ndarray]:
+            yield (first := np.asarray(run(*inputs)))
+            # The range of a random function's values would come to hold anything.
+            if beyond(first, [np.asarray(run(*inputs))], slack).any():
+                raise ValueError(_OWN_RANDOMNESS)
+            yield from (
+                np.asarray(run(*nearby)) for nearby in _nudged(inputs, structure.resolution)
+            )
+            yield np.asarray(jax.jit(run)(*inputs))  # fused operations round in other places
+
+        for k, ours in enumerate(scores):
+            draw, slack = {n: v[k] for n, v in sites.items()}, rounding(ours, structure.resolution)
+            for span in devices.spans(len(x), size):
+                batch = slice(span.stop - size, span.stop)  # all of one shape
+                theirs = attempts((draw, x[batch]), slack[batch])
+                if beyond(ours[batch], theirs, slack[batch]).any():
+                    raise ValueError(_why(functools.partial(run, draw), x[batch], ours[batch]))
+        return scores
+
+
+_OTHER_ROWS = (
+    "The model's score for a row depends on other rows (as with x - x.mean(0), batch "
+    "normalisation or dropout), so the prior would depend on the sample. Use constants "
+    "computed from rows that you do not pass here, or pass a DataFrame."
+)
+_OWN_RANDOMNESS = (
+    "The model gives other scores each time that it runs on the same values of its sites, "
+    "so it draws random numbers of its own, as numpy.random does. They would be missing "
+    "from the prior. Draw them with numpyro.sample, or once outside the model."
+)
+
+
+def _why(run: Callable[[np.ndarray], Any], x: np.ndarray, ours: np.ndarray) -> str:
+    theirs = np.asarray(run(x))
+    gaps = np.nan_to_num(np.abs(theirs - ours), nan=np.inf).reshape(len(x), -1).max(axis=1)
+    worst = int(gaps.argmax())
+    if np.abs(np.asarray(run(x[[worst]]))[0] - ours[worst]).max() < gaps[worst] / 2:
+        return _OTHER_ROWS
+    return (
+        f"Run through plain NumPyro, the model gives scores up to {gaps[worst]:.3g} away from "
+        "those of pacjax's frozen copy, so no certificate is given. Something that it reads may "
+        "have changed during the call; or a jax.jit function in it still holds an old value of a "
+        f"global, which jax.clear_caches() mends. {FAULT}"
+    )

@@ -1,0 +1,1 @@
+"""Fitting a diagonal Gaussian with optax, for learned priors and the variational engine."""

@@ -1,0 +1,1 @@
+"""NumPyro's distributions as functions of standard normal noise."""

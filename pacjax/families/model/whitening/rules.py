@@ -1,0 +1,249 @@
+"""Draws from NumPyro distributions as functions of standard normal noise.
+
+Rounding here cannot void a certificate: any fixed function of the noise is a prior chosen before
+the sample. It only makes that prior differ, by rounding, from the one that the user wrote.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from jax.scipy import special
+
+from pacjax.families.model.whitening import _symmetric
+from pacjax.families.model.whitening._gamma import log_gamma_quantile
+from pacjax.families.model.whitening._poisson import poisson_quantile
+
+Shape = tuple[int, ...]
+
+# In float32 and float64, the noise at which a tail's mass nears the least float; and at which the
+# gap between floats near 1 is about 1% of that mass.
+_UNDERFLOW, _COARSE = (12.5, 37.0), (4.4, 7.6)
+
+
+class Limit(NamedTuple):
+    """Where these coordinates of the noise leave this range, the site is only roughly its law."""
+
+    site: str
+    coordinates: slice
+    low: float
+    high: float
+
+
+class Noise:
+    """Hands out consecutive pieces of a vector; with no vector, counts what is asked for."""
+
+    def __init__(self, vector: Array | None = None) -> None:
+        self.vector = vector
+        self.size, self.site = 0, ""
+        self.limits: list[Limit] = []
+
+    def normal(self, shape: Shape) -> Array:
+        start, self.size = self.size, self.size + math.prod(shape)
+        if self.vector is None:
+            return jnp.zeros(shape)
+        return self.vector[start : self.size].reshape(shape)
+
+    def bounded(self, shape: Shape, coarse: tuple[bool, bool] = (False, False)) -> Array:
+        """Normal noise, held where its tail probability is still a normal float.
+
+        ``coarse`` marks the tails, lower and upper, that will pass through a sum like 1 − p.
+        """
+        start, z = self.size, self.normal(shape)
+        edge, nearer = (pair[z.dtype == jnp.float64] for pair in (_UNDERFLOW, _COARSE))
+        low, high = (nearer if flag else edge for flag in coarse)
+        self.limits.append(Limit(self.site, slice(start, self.size), -low, high))
+        return jnp.clip(z, -edge, edge)
+
+
+Rule = Callable[[Any, Shape, Noise], Array]
+
+
+def draw(fn: Any, batch: Shape, noise: Noise) -> Array:
+    """A draw of shape ``batch + fn.event_shape``, independent across ``batch``."""
+    return _RULES.get(_sampler_owner(type(fn)), _any_other)(fn, batch, noise)
+
+
+def _sampler_owner(kind: type) -> type:
+    """A subclass with a sampler of its own is another distribution, whatever it inherits from."""
+    return next(base for base in kind.__mro__ if "sample" in vars(base))
+
+
+def _whole(kind: type) -> Rule:
+    return lambda fn, batch, noise: fn.loc + fn.scale * _symmetric.whole(kind, noise.bounded(batch))
+
+
+def _truncated(fn: Any, batch: Shape, noise: Noise) -> Array:
+    if type(fn.base_dist) not in _symmetric.LAWS:
+        return _any_other(fn, batch, noise)
+    low, high = getattr(fn, "low", -np.inf), getattr(fn, "high", np.inf)
+    heavy = type(fn.base_dist) is dist.Cauchy  # it reaches the stand-in for a missing limit
+    z = noise.bounded(batch, (heavy or hasattr(fn, "low"), heavy or hasattr(fn, "high")))
+    return _symmetric.truncated(fn.base_dist, low, high, z)
+
+
+def _half(kind: type, near_zero: Callable[[Array], Array]) -> Rule:
+    def rule(fn: Any, batch: Shape, noise: Noise) -> Array:
+        z = noise.bounded(batch)
+        tail = _nearer_tail(z)
+        return fn.scale * jnp.where(
+            z < 0, near_zero(tail), -_symmetric.LAWS[kind].quantile(tail / 2)
+        )
+
+    return rule
+
+
+def _nearer_tail(z: Array) -> Array:
+    return special.ndtr(jnp.where(z < 0, z, -z))
+
+
+def _uniform(fn: Any, batch: Shape, noise: Noise) -> Array:
+    z = noise.normal(batch)
+    inward = (fn.high - fn.low) * _nearer_tail(z)
+    return jnp.where(z < 0, fn.low + inward, fn.high - inward)
+
+
+def _exponential(batch: Shape, noise: Noise) -> Array:
+    z = noise.bounded(batch)
+    return -jnp.where(z < 0, jnp.log1p(-_nearer_tail(z)), special.log_ndtr(-z))
+
+
+def _log_gamma(shape: Any, batch: Shape, noise: Noise) -> Array:
+    return log_gamma_quantile(shape, noise.bounded(batch))
+
+
+def _beta(first: Any, second: Any, batch: Shape, noise: Noise) -> Array:
+    return special.expit(_log_gamma(first, batch, noise) - _log_gamma(second, batch, noise))
+
+
+def _student_scale(df: Any, batch: Shape, noise: Noise) -> Array:
+    return jnp.sqrt(df / 2) * jnp.exp(-_log_gamma(df / 2, batch, noise) / 2)
+
+
+def _correlated(fn: Any, batch: Shape, noise: Noise) -> Array:
+    return jnp.einsum("...ij,...j->...i", fn.scale_tril, noise.normal(batch + fn.event_shape))
+
+
+def _lkj_cholesky(fn: Any, batch: Shape, noise: Noise) -> Array:
+    """Partial correlations along a C-vine are independent betas."""
+    columns = np.tril_indices(fn.dimension, -1)[1]
+    shape = jnp.asarray(fn.concentration)[..., None] + (fn.dimension - 2 - columns) / 2
+    partial = 2 * _beta(shape, shape, (*batch, len(columns)), noise) - 1
+    return dist.util.signed_stick_breaking_tril(partial)
+
+
+def _transformed(fn: Any, batch: Shape, noise: Noise) -> Array:
+    value = draw(fn.base_dist, batch + fn.base_dist.batch_shape[len(fn.batch_shape) :], noise)
+    for transform in fn.transforms:
+        value = transform(value)
+    return value
+
+
+def _categorical(probs: Array, batch: Shape, noise: Noise) -> Array:
+    z = noise.bounded(batch)[..., None]
+    below = jnp.cumsum(probs, axis=-1)[..., :-1]
+    above = jnp.cumsum(probs[..., ::-1], axis=-1)[..., ::-1][..., 1:]
+    return jnp.where(z < 0, special.ndtr(z) > below, special.ndtr(-z) < above).sum(axis=-1)
+
+
+def _mixture(fn: Any, batch: Shape, noise: Noise) -> Array:
+    choice = draw(fn.mixing_distribution, batch, noise)
+    if isinstance(fn, dist.MixtureSameFamily):
+        options = draw(fn.component_distribution, (*batch, fn.mixture_size), noise)
+    else:
+        options = jnp.stack([draw(c, batch, noise) for c in fn.component_distributions], len(batch))
+    choice = choice.reshape(batch + (1,) * (1 + fn.event_dim))
+    return jnp.take_along_axis(options, choice, len(batch)).squeeze(len(batch))
+
+
+def _any_other(fn: Any, batch: Shape, noise: Noise) -> Array:
+    """Through the inverse CDF where there is one, else by seeding the law's own sampler."""
+    if not fn.event_shape and not fn.is_discrete:
+        try:
+            jax.eval_shape(fn.icdf, jnp.full(batch, 0.5))
+        except (NotImplementedError, ImportError):
+            pass
+        else:
+            share = special.ndtr(noise.bounded(batch, (True, True)))
+            edge = jnp.finfo(share.dtype).epsneg
+            return fn.icdf(jnp.clip(share, edge, 1 - edge))
+    # One key per element, so that a move can redraw one element and keep the rest.
+    size = math.prod(batch)
+    words = jax.lax.stop_gradient(special.ndtr(noise.normal((size, 2))) * 2**22).astype("uint32")
+    expanded = fn.expand(batch)
+
+    def element(word: Array, place: Array) -> Array:
+        key = jax.random.wrap_key_data(word, impl="threefry2x32")
+        return expanded.sample(key).reshape((size, *fn.event_shape))[place]
+
+    if size > _MAX_SEPARATE_KEYS:
+        return expanded.sample(jax.random.wrap_key_data(words[0], impl="threefry2x32"))
+    return jax.vmap(element)(words, jnp.arange(size)).reshape(batch + fn.event_shape)
+
+
+# Each separate key draws the whole site, so their cost grows with the square of its size.
+_MAX_SEPARATE_KEYS = 64
+
+
+def _bernoulli(fn: Any, batch: Shape, noise: Noise) -> Array:
+    z = noise.bounded(batch)
+    other = special.expit(-fn.logits) if isinstance(fn, dist.BernoulliLogits) else 1 - fn.probs
+    return jnp.where(z < 0, special.ndtr(z) > other, special.ndtr(-z) < fn.probs).astype(int)
+
+
+def _discrete_uniform(fn: Any, batch: Shape, noise: Noise) -> Array:
+    steps = jnp.floor(special.ndtr(noise.normal(batch)) * (fn.high - fn.low + 1)).astype(int)
+    return jnp.minimum(fn.low + steps, fn.high)
+
+
+_RULES: dict[type, Rule] = {
+    dist.ExpandedDistribution: lambda fn, batch, noise: draw(fn.base_dist, batch, noise),
+    dist.MaskedDistribution: lambda fn, batch, noise: draw(fn.base_dist, batch, noise),
+    dist.Independent: lambda fn, batch, noise: draw(
+        fn.base_dist, batch + fn.event_shape[: fn.reinterpreted_batch_ndims], noise
+    ),
+    dist.TransformedDistribution: _transformed,
+    dist.Delta: lambda fn, batch, noise: jnp.broadcast_to(fn.v, batch + fn.event_shape),
+    dist.Normal: lambda fn, batch, noise: fn.loc + fn.scale * noise.normal(batch),
+    **{kind: _whole(kind) for kind in _symmetric.LAWS if kind is not dist.Normal},
+    dist.HalfNormal: _half(dist.Normal, lambda p: math.sqrt(2) * special.erfinv(p)),
+    dist.HalfCauchy: _half(dist.Cauchy, lambda p: jnp.tan(p * (math.pi / 2))),
+    dist.LeftTruncatedDistribution: _truncated,
+    dist.RightTruncatedDistribution: _truncated,
+    dist.TwoSidedTruncatedDistribution: _truncated,
+    dist.Uniform: _uniform,
+    dist.Exponential: lambda fn, batch, noise: _exponential(batch, noise) / fn.rate,
+    dist.Weibull: lambda fn, batch, noise: (
+        fn.scale * _exponential(batch, noise) ** (1 / fn.concentration)
+    ),
+    dist.Gumbel: lambda fn, batch, noise: fn.loc - fn.scale * jnp.log(_exponential(batch, noise)),
+    dist.Gamma: lambda fn, batch, noise: (
+        jnp.exp(_log_gamma(fn.concentration, batch, noise)) / fn.rate
+    ),
+    dist.Beta: lambda fn, batch, noise: _beta(fn.concentration1, fn.concentration0, batch, noise),
+    dist.Dirichlet: lambda fn, batch, noise: jax.nn.softmax(
+        _log_gamma(fn.concentration, batch + fn.event_shape, noise)
+    ),
+    dist.StudentT: lambda fn, batch, noise: (
+        fn.loc + fn.scale * noise.normal(batch) * _student_scale(fn.df, batch, noise)
+    ),
+    dist.MultivariateNormal: lambda fn, batch, noise: fn.loc + _correlated(fn, batch, noise),
+    dist.LowRankMultivariateNormal: lambda fn, batch, noise: fn.loc + _correlated(fn, batch, noise),
+    dist.MultivariateStudentT: lambda fn, batch, noise: (
+        fn.loc + _correlated(fn, batch, noise) * _student_scale(fn.df, batch, noise)[..., None]
+    ),
+    dist.LKJCholesky: _lkj_cholesky,
+    dist.BernoulliProbs: _bernoulli,
+    dist.BernoulliLogits: _bernoulli,
+    dist.CategoricalProbs: lambda fn, batch, noise: _categorical(fn.probs, batch, noise),
+    dist.CategoricalLogits: lambda fn, batch, noise: _categorical(fn.probs, batch, noise),
+    dist.DiscreteUniform: _discrete_uniform,
+    dist.Poisson: lambda fn, batch, noise: poisson_quantile(fn.rate, noise.bounded(batch)),
+    _sampler_owner(dist.MixtureSameFamily): _mixture,
+    _sampler_owner(dist.MixtureGeneral): _mixture,
+}

@@ -1,0 +1,1 @@
+"""Gaussian-process priors, in float64 on the host."""

@@ -1,0 +1,194 @@
+"""What a particle stands for: the process conditioned on its scores at the training rows."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import linalg, special
+from scipy.linalg import lapack
+
+from pacjax.data.arrays import Rows
+from pacjax.data.randomness import RESIDUALS, generator
+from pacjax.devices import spans
+from pacjax.families.base import Evaluation
+from pacjax.families.losses import Loss
+from pacjax.families.process import probes
+from pacjax.families.process.matrices import Factor
+from pacjax.families.process.moments import Points, Process
+from pacjax.priors.process import GaussianProcess
+from pacjax.tracing.watch import Watch
+
+_CHUNK_ROWS = 1024
+_NUM_STRATA = 16
+_NUM_LEADING = 256
+
+_Marginals = tuple[slice, np.ndarray, np.ndarray]
+
+
+def positive_share(mean: np.ndarray, sd: np.ndarray) -> np.ndarray:
+    """Pr[N(mean, sd²) > 0], where sd may be zero."""
+    return np.where(sd > 0, special.ndtr(mean / np.where(sd > 0, sd, 1)), mean > 0)
+
+
+def _signs(rows: Rows) -> np.ndarray:
+    return np.where(rows.index < 0, 0, 2 * rows.index - 1)
+
+
+def mean_losses(
+    mean: np.ndarray, sd: np.ndarray, rows: Rows, loss: Loss | None, rng: np.random.Generator
+) -> np.ndarray:
+    """(particles, rows): the mean loss of a score N(mean, sd²), or an unbiased estimate of it.
+
+    Fixed nodes could fall short of a step. Random ones, independent from row to row, leave a
+    test-set bound valid. Each side of zero has its own, which is exact for a loss of the sign.
+    """
+    if loss is None:
+        wrong = positive_share(-_signs(rows) * mean, sd) + (sd == 0) * (mean == 0)
+        return np.where(rows.index < 0, 1.0, wrong)
+    losses = functools.partial(loss.on_host, rows=rows, dtype=loss.dtype_for(rows))
+    if not sd.any():
+        return losses(mean)
+    total = np.zeros(mean.shape)
+    for side in (1, -1):
+        share, offset = (
+            np.where(sd > 0, positive_share(side * mean, sd), 0.5),
+            rng.random(mean.shape),
+        )
+        for stratum in range(_NUM_STRATA):
+            mass = np.clip(share * (stratum + offset) / _NUM_STRATA, 1e-300, 1 - 1e-16)
+            total += share / _NUM_STRATA * losses(mean - side * sd * special.ndtri(mass))
+    return np.minimum(total, 1)
+
+
+def prior_loss(prior: GaussianProcess, rows: Rows, loss: Loss | None, seed: int = 0) -> float:
+    """The mean loss on ``rows`` of a draw from the prior itself."""
+    process, total, rng = Process(prior, rows.x), 0.0, generator(seed, RESIDUALS)
+    for part in spans(len(rows.x), _CHUNK_ROWS):
+        points = process.at(rows.x[part])
+        sd = np.sqrt(np.maximum(process.variances(points), 0))
+        total += mean_losses(points.mean[None], sd, rows.take(part), loss, rng).sum()
+    return total / len(rows.x)
+
+
+class ProcessClassifiers:
+    """Particles that are whitened scores at the distinct training rows ``x``."""
+
+    def __init__(
+        self,
+        process: Process,
+        x: np.ndarray,
+        places: np.ndarray,
+        pivots: np.ndarray,
+        loss: Loss | None = None,
+        known: tuple[Points, Factor] | None = None,
+        doubt: np.ndarray | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.process, self.x, self.places, self.pivots = process, x, places, pivots
+        self.loss, self._known, self._seed = loss, known, seed
+        self.doubt = np.zeros(len(places)) if doubt is None else doubt[places]
+        """For each certified row; see `Latent.doubt`."""
+        self._held_out: tuple[np.ndarray, np.ndarray, list[_Marginals]] | None = None
+        self._watch = None if process.frozen else Watch("kernel", self._read_probes)
+
+    def _read_probes(self) -> list[np.ndarray]:
+        first = self.process.gram(self.process.at(self.x[:8]))
+        return [first, probes.read(self.process, self.x)]
+
+    def probes(self) -> list[np.ndarray]:
+        """Covariances of the certified prior: among the first rows, and those of `probes.read`."""
+        return self._read_probes() if self._watch is None else self._watch.stored
+
+    def check_unchanged(self) -> None:
+        if self._watch is not None:
+            self._watch()
+
+    def _training(self) -> tuple[Points, Factor]:
+        """After loading, these are computed again when first needed."""
+        if self._known is None:
+            points = self.process.at(self.x)
+            gram = self.process.gram(points.take(self.pivots))
+            lower, failed = lapack.dpotrf(gram, lower=1, overwrite_a=1)
+            # On another machine the very last pivots, at the level of rounding, may vanish.
+            rank = failed - 1 if failed else len(self.pivots)
+            if failed:
+                lower = linalg.cholesky(self.process.gram(points.take(self.pivots[:rank])), True)
+            pivots = self.pivots[:rank]
+            dependents = np.setdiff1d(np.arange(len(self.x)), pivots)
+            cross = self.process.cross(points.take(pivots), points.take(dependents))
+            rest = linalg.solve_triangular(lower, cross, lower=True).T
+            self._known = points, Factor(pivots, lower, dependents, rest)
+        return self._known
+
+    def _trained_scores(self, particles: np.ndarray) -> np.ndarray:
+        points, factor = self._training()
+        noise = np.asarray(particles, np.float64)[:, : len(factor.pivots)].T
+        return (points.mean[:, None] + factor.times(noise))[self.places].T
+
+    def loadings(self, rows: np.ndarray) -> np.ndarray:
+        """(rows, noise): how a particle moves the scores at these distinct rows."""
+        factor, chosen = self._training()[1], np.zeros((len(self.x), len(rows)))
+        chosen[rows, np.arange(len(rows))] = 1
+        return factor.transpose_times(chosen).T
+
+    def leading_scores(self, particles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Some certified rows whose scores need only a small factor, and those scores."""
+        rows = self.pivots[:_NUM_LEADING]
+        points = self.process.at(self.x[rows])
+        lower, failed = lapack.dpotrf(self.process.gram(points), lower=1)
+        size = failed - 1 if failed else len(rows)
+        scores = points.mean[:size] + particles[:, :size] @ lower[:size, :size].T
+        return np.unique(self.places, return_index=True)[1][rows[:size]], scores
+
+    def _marginals(self, particles: np.ndarray, x: np.ndarray) -> Iterator[_Marginals]:
+        """For each chunk of rows: the scores' means (particles, rows) and standard deviations."""
+        self.check_unchanged()
+        points, factor = self._training()
+        basis = points.take(factor.pivots)
+        noise = np.asarray(particles, np.float64)[:, : len(factor.pivots)]
+        for part in spans(len(x), _CHUNK_ROWS):
+            new = self.process.at(x[part])
+            loadings = factor.whiten(self.process.cross(basis, new))
+            left = self.process.variances(new) - np.einsum("ij,ij->j", loadings, loadings)
+            yield part, new.mean + noise @ loadings, np.sqrt(np.maximum(left, 0))
+
+    def evaluate(self, particles: np.ndarray, rows: Rows, *, trained: bool = False) -> Evaluation:
+        if self.loss is not None and self.loss.watch is not None:
+            self.loss.watch()
+        signs = np.where(rows.index < 0, self.loss is not None, _signs(rows))
+        rng = generator(self._seed, RESIDUALS)
+        if trained:
+            scores = self._trained_scores(particles)
+            worst = seen = mean_losses(scores, np.zeros(()), rows, self.loss, rng)
+            for side in (1, -1) if self.doubt.any() else ():
+                shifted = mean_losses(
+                    scores + side * self.doubt, np.zeros(()), rows, self.loss, rng
+                )
+                worst = np.maximum(worst, shifted)
+            in_doubt = float((worst - seen).mean())
+            return Evaluation(worst.sum(axis=1), scores @ signs / len(rows.x), 0, in_doubt)
+        # Kept for the vote on the same rows, since each costs a pass over the whole factor.
+        chunks = list(self._marginals(particles, rows.x))
+        self._held_out = (particles, rows.x, chunks)
+        totals, margin_sums = np.zeros((2, len(particles)))
+        for part, mean, sd in chunks:
+            totals += mean_losses(mean, sd, rows.take(part), self.loss, rng).sum(axis=1)
+            margin_sums += mean @ signs[part]
+        return Evaluation(totals, margin_sums / len(rows.x), 0)
+
+    def vote(self, particles: np.ndarray, shares: np.ndarray, x: np.ndarray) -> np.ndarray:
+        votes, kept, self._held_out = np.empty((len(x), 2)), self._held_out, None
+        same = kept is not None and kept[0] is particles and kept[1] is x
+        for part, mean, sd in kept[2] if kept and same else self._marginals(particles, x):
+            votes[part] = np.stack([shares @ positive_share(s * mean, sd) for s in (-1, 1)], axis=1)
+        return votes / shares.sum()
+
+    def mean_scores(self, particles: np.ndarray, shares: np.ndarray, x: np.ndarray) -> np.ndarray:
+        centre = (shares / shares.sum()) @ np.asarray(particles, np.float64)
+        return self.scores(centre[None], x)[0]
+
+    def scores(self, particles: np.ndarray, x: np.ndarray) -> np.ndarray:
+        return np.hstack([mean for _, mean, _ in self._marginals(particles, x)])
+
+    def sites(self, particles: np.ndarray) -> dict[str, np.ndarray]:
+        return {"f": self._trained_scores(particles)}

@@ -1,0 +1,159 @@
+"""A Gaussian process as a `Family`. Its particles are whitened scores at the certified rows."""
+
+import dataclasses
+import functools
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from pacjax import bounds
+from pacjax.data.arrays import Arrays, Rows, evenly_spaced, first_equal_row, prefixed, unprefixed
+from pacjax.data.options import Options
+from pacjax.data.randomness import generator
+from pacjax.data.study import Study
+from pacjax.families.base import Classifiers, State, mismatch
+from pacjax.families.guard import FAULT, LossGuard
+from pacjax.families.model.classifiers import ModelClassifiers
+from pacjax.families.process import probes
+from pacjax.families.process.classifiers import ProcessClassifiers, prior_loss
+from pacjax.families.process.latent import Latent
+from pacjax.families.process.matrices import check_memory
+from pacjax.families.process.moments import Process
+from pacjax.priors.kernels import covariances_agree
+from pacjax.priors.process import GaussianProcess, rebuild
+
+_NUM_CHECKED_ROWS = 48
+
+
+@dataclasses.dataclass(frozen=True)
+class ProcessFamily:
+    kind: ClassVar[str] = "process"
+    noun: ClassVar[str] = "Gaussian process"
+
+    prior: GaussianProcess
+    rows: Rows
+    options: Options
+    guard: LossGuard
+
+    @staticmethod
+    def takes(prior: Any) -> bool:
+        return isinstance(prior, GaussianProcess)
+
+    @classmethod
+    def of(cls, prior: GaussianProcess, study: Study, options: Options) -> tuple[Self, Study]:
+        if study.classes is not None and len(study.classes) > 2 and options.loss is None:
+            raise ValueError(
+                f"A Gaussian-process prior takes two classes, but there are {len(study.classes)}. "
+                "Group them into two, or use priors.linear() or priors.mlp()."
+            )
+        study = study.for_scores((), options.loss is not None)
+        guard, rows = LossGuard.of(options.loss, (), study), study.rows
+        prior = prior.with_own_noise(rows.x)
+        guard.check_rows(generator(0).normal(size=(2, len(rows.x))), rows)
+        return cls(prior, rows, options, guard), study
+
+    @functools.cached_property
+    def _factorised(self) -> tuple[Latent, ProcessClassifiers]:
+        """It costs the cube of the rows, so it waits until an engine asks."""
+        prior, rows = self.prior, self.rows
+        # Equal rows have equal scores, unless each has noise of its own.
+        first = np.arange(len(rows.x)) if prior.noise > 0 else first_equal_row(rows.x)
+        distinct, places = np.unique(first, return_inverse=True)
+        remedy = 'Certify fewer rows, or use priors.mlp() with method="variational".'
+        check_memory(len(distinct), remedy)
+        x = rows.x if len(distinct) == len(rows.x) else rows.x[distinct]
+        prior.kernel.check_independent(x)
+        process = Process(prior, x)
+        points = process.at(x)
+        gram = process.gram(points, self.options.progress)
+        latent = Latent.of(gram, points.mean, places, rows.index, "The kernel")
+        rest = (self.guard.loss, (points, latent.factor), latent.doubt(), self.options.seed)
+        return latent, ProcessClassifiers(process, x, places, latent.factor.pivots, *rest)
+
+    @property
+    def latent(self) -> Latent:
+        return self._factorised[0]
+
+    @property
+    def classifiers(self) -> ProcessClassifiers:
+        return self._factorised[1]
+
+    @property
+    def dtype(self) -> np.dtype | None:
+        return None if self.prior.noise > 0 else np.dtype(np.float64)
+
+    def learn(self, rows: Rows, options: Options) -> Self:
+        from pacjax.families.process.learning import learn  # optax is slow to import
+
+        return dataclasses.replace(self, prior=learn(self.prior, rows, options))
+
+    def prior_bound(self, rows: Rows, delta: float) -> float:
+        mean = prior_loss(self.prior, rows, self.guard.loss, self.options.seed)
+        return bounds.test_set(mean, len(rows.x), delta)
+
+    def as_model(self, rows: Rows) -> tuple[ModelClassifiers, Rows]:
+        return self.latent.as_model(rows, self.guard.loss)
+
+    def check(self, particles: np.ndarray, train_losses: np.ndarray, rows: Rows) -> None:
+        """The factor that turns particles into scores must also give back the kernel's values."""
+        classifiers, prior = self.classifiers, self.prior
+        classifiers.check_unchanged()
+        few = np.unique(evenly_spaced(len(classifiers.x), _NUM_CHECKED_ROWS))
+        points = classifiers.process.at(classifiers.x[few])
+        direct = prior.kernel.plainly(prior.params, points.features)
+        loadings = np.hstack([classifiers.loadings(few), points.explained])
+        if not covariances_agree(direct + prior.noise * np.eye(len(few)), loadings @ loadings.T):
+            raise ValueError(
+                "Called directly, the kernel gives other covariances than those that were sampled, "
+                "so no certificate is given. Its value for a pair may depend on other rows, or "
+                f"something that it reads may have changed during the call. {FAULT}"
+            )
+        scores = classifiers.sites(particles)["f"]
+        resolution = float(np.finfo(np.float32 if self.guard.loss else np.float64).eps)
+        self.guard.check_means(scores, train_losses, rows, resolution, classifiers.doubt)
+
+    def warnings(self, particles: np.ndarray, counts: np.ndarray) -> list[str]:
+        return []
+
+    def state(self, particles: np.ndarray, counts: np.ndarray, x: np.ndarray) -> State:
+        held, (first, wide) = self.classifiers, self.classifiers.probes()
+        ready, own = self.prior.describe() or (None, {})
+        arrays = {"x": held.x, "places": held.places, "pivots": held.pivots, "probe": first}
+        if ready is None:  # a ready kernel is saved whole, and so needs no more to know it by
+            arrays |= self.prior.learned() | {"wide_probe": wide}
+        return State(self.kind, ready, prefixed("state_", arrays) | prefixed("prior_", own))
+
+    @staticmethod
+    def restore(state: State, prior: Any, particles: np.ndarray, sites: Arrays) -> Classifiers:
+        own, held = unprefixed("prior_", state.arrays), unprefixed("state_", state.arrays)
+
+        def classifiers_of(prior: GaussianProcess) -> ProcessClassifiers:
+            x = held["x"]
+            return ProcessClassifiers(Process(prior, x), x, held["places"], held["pivots"])
+
+        if state.ready is None:
+            # Files without the wide probe were made with a kernel's own noise left out.
+            prior = prior.with_own_noise(held["x"]) if "wide_probe" in held else prior
+            kept = classifiers_of(prior.with_learned(held) if prior.describe() is None else prior)
+            found, saved = kept.probes(), [held["probe"], held.get("wide_probe")]
+            rows, leading = kept.leading_scores(particles.astype(np.float64))
+            found, saved = [*found, leading], [*saved, sites["f"][:, rows]]
+        else:
+            kept = classifiers_of(ready := rebuild(state.ready, own))
+            if prior is None:
+                return kept
+            if ready.anchors is not None and type(prior.kernel) is not type(ready.kernel):
+                raise mismatch(f"the saved kernel is {state.ready['kernel']}")
+            prior = prior if ready.anchors is None else prior.with_learned(own)
+            found, saved = (
+                classifiers_of(prior.with_own_noise(held["x"])).probes(),
+                [*kept.probes()],
+            )
+        if not all(
+            old is None or probes.alike(new, old) for new, old in zip(found, saved, strict=True)
+        ):
+            raise ValueError(
+                "This prior's covariances are not those of the saved result. Pass the prior that "
+                "was certified, with the same kernel and noise."
+            )
+        return kept

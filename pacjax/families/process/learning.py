@@ -1,0 +1,143 @@
+"""Learning a Gaussian process from the prior's own rows: hyperparameters, then a centre."""
+
+import contextlib
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from numpyro.distributions import biject_to, constraints
+from scipy import linalg
+
+from pacjax import devices
+from pacjax.data.arrays import Rows
+from pacjax.data.options import Options
+from pacjax.data.randomness import LEARNING, generator
+from pacjax.families.process.ep import Propagation, Signs, Sites
+from pacjax.families.process.matrices import cholesky, factorise, row_scales
+from pacjax.families.process.moments import Process
+from pacjax.priors.process import Anchors, GaussianProcess
+from pacjax.progress import track
+
+# The most rows that fit the hyperparameters, and that the prior is then conditioned on.
+_MAX_FIT_ROWS, _MAX_ANCHORS = 500, 4000
+# Adam's: a short memory suits so few steps.
+_NUM_STEPS, _FIRST_PACE, _MOMENTA = 50, 0.2, (0.7, 0.9)
+# EP's: the freedom to start from (see `Propagation`), and the change at which it has settled.
+_NUM_SWEEPS, _FREEDOM, _SETTLED = 12, 0.3, 0.02
+# A length scale far too short has no gradient, so these multiples are tried first.
+_MULTIPLES = (1e-4, 1e-3, 1e-2, 0.1, 10, 1e2, 1e3, 1e4)
+# The likelihood's noise, as a share of the scores' mean variance.
+_FIRST_NOISE, _LEAST_NOISE = 0.1, 1e-4
+
+
+def _evidence(gram: np.ndarray, rows: Rows, noise: float, sites: Sites | None) -> Propagation:
+    """A probit likelihood for classes; for real values, a Gaussian one, which is its own site."""
+    size = len(gram)
+    problem = Signs(gram, np.zeros(size), np.where(rows.index > 0, 1.0, -1.0), np.ones(size), noise)
+    fit = Propagation(problem, _FREEDOM)
+    if (rows.index < 0).all():
+        # Sharp sites on the noisy scores leave just the noise.
+        precisions, y = np.full(size, 1e4 / noise), rows.y.astype(float)
+        lower = cholesky(gram + (noise + 1 / precisions[0]) * np.eye(size))
+        fit.sites = Sites(linalg.cho_solve((lower, True), y), precisions)
+        fit.log_mass = float(-fit.sites.slopes @ y / 2 - np.log(np.diag(lower)).sum())
+        return fit
+    fit.sites = sites or fit.sites
+    for _ in range(1 if sites else _NUM_SWEEPS):
+        fit.sweep(math.inf)
+        if fit.change < _SETTLED:
+            break
+    return fit
+
+
+def _fit_params(
+    prior: GaussianProcess, rows: Rows, options: Options
+) -> tuple[GaussianProcess, float]:
+    """Climb EP's marginal likelihood. Returns the prior and the likelihood's share of noise."""
+    kernel, features = prior.kernel, prior.kernel.features(rows.x)
+    declared = kernel.learnable(prior.params, features)
+    if not declared:  # only the likelihood's noise is fitted, so the kernel need not be traced
+        features = _gram(prior, rows.x)
+    maps = {name: biject_to(constraint) for name, (_, constraint) in declared.items()}
+    num_steps = max(round(_NUM_STEPS * options.effort), 1)
+    pace = optax.cosine_decay_schedule(_FIRST_PACE, num_steps)
+    optimizer = options.optimizer or optax.adam(pace, *_MOMENTA)
+
+    def values(free: Any) -> dict[str, Array]:
+        return prior.params | {name: maps[name](value) for name, value in free[0].items()}
+
+    @jax.jit
+    def covariance(free: Any, features: Array) -> tuple[Array, Array]:
+        gram = kernel.matrix(jnp, values(free), features, features) + 0.0 if declared else features
+        share = _LEAST_NOISE + jnp.exp(free[1])
+        return gram, prior.noise + share * jnp.mean(jnp.diag(gram))
+
+    @jax.jit
+    def update(free: Any, state: Any, features: Array, slope: Array) -> tuple[Any, Any]:
+        (gradient,) = jax.vjp(lambda f: covariance(f, features), free)[1]((slope, jnp.trace(slope)))
+        change, state = optimizer.update(gradient, state, free)
+        return optax.apply_updates(free, change), state
+
+    start = {name: maps[name].inv(jnp.asarray(v, float)) for name, (v, _) in declared.items()}
+    free, sites = (start, jnp.asarray(np.log(_FIRST_NOISE))), None
+
+    def score(free: Any) -> float:
+        gram, noise = jax.device_get(covariance(free, features))
+        with contextlib.suppress(np.linalg.LinAlgError):  # a multiple may leave the valid range
+            if np.isfinite(gram).all() and noise > 0:
+                return _evidence(np.asfortranarray(gram), rows, float(noise), None).log_mass
+        return -math.inf
+
+    best = score(free)
+    for name in [
+        n for n, (_, constraint) in declared.items() if constraint is constraints.positive
+    ]:
+        for multiple in _MULTIPLES:
+            other = (free[0] | {name: start[name] + math.log(multiple)}, free[1])
+            if (value := score(other)) > best + 1:
+                free, best = other, value
+    state = optimizer.init(free)
+    with track("learning", num_steps, options.progress) as tick:
+        for _ in range(num_steps):
+            gram, noise = jax.device_get(covariance(free, features))
+            if not np.isfinite(gram).all():
+                raise ValueError(
+                    "Learning made the kernel NaN or infinite. Give each numpyro.param its "
+                    "constraint, keep square roots away from zero distance, where they have no "
+                    "gradient, or pass an optimizer with smaller steps."
+                )
+            fit = _evidence(np.asfortranarray(gram), rows, float(noise), sites)
+            sites = fit.sites
+            # At EP's fixed point the gradient is that of a Gaussian likelihood with these sites.
+            half = fit.inverse_factor()[0] * np.sqrt(sites.precisions)
+            slope = (half.T @ half - np.outer(sites.slopes, sites.slopes)) / (2 * len(gram))
+            free, state = update(free, state, features, slope)
+            tick()
+    params = {name: np.asarray(value) for name, value in values(free).items()}
+    return dataclasses.replace(prior, params=params), _LEAST_NOISE + math.exp(free[1])
+
+
+def _gram(prior: GaussianProcess, x: np.ndarray) -> np.ndarray:
+    process = Process(dataclasses.replace(prior, noise=0.0), x)
+    return process.gram(process.at(x))
+
+
+def learn(prior: GaussianProcess, rows: Rows, options: Options) -> GaussianProcess:
+    """Fit the hyperparameters to ``rows``, then condition the process on them."""
+    if prior.anchors is not None:
+        raise ValueError("This prior has been learned already. Pass prior_fraction=0.")
+    order = generator(options.seed, LEARNING).permutation(len(rows.x))
+    few, rows = rows.take(order[:_MAX_FIT_ROWS]), rows.take(order[:_MAX_ANCHORS])
+    factorise(_gram(prior, few.x), "The kernel")  # refuses what is no covariance
+    with devices.host_float64(), devices.one_blas_thread():
+        prior, share = _fit_params(prior, few, options)
+    gram = _gram(prior, rows.x)
+    noise = share * float(np.mean(row_scales(gram) ** 2))
+    slopes, precisions = _evidence(gram, rows, prior.noise + noise, None).sites
+    anchors = Anchors(rows.x, slopes, precisions / (1 + noise * precisions))
+    return prior.with_learned(devices.agree(dataclasses.replace(prior, anchors=anchors).learned()))

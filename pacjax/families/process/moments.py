@@ -1,0 +1,118 @@
+"""A prior's means and covariances at given rows, in float64 on the host."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from pacjax import devices
+from pacjax.data.arrays import as_traced, evenly_spaced
+from pacjax.devices import spans
+from pacjax.families.process.matrices import check_symmetric
+from pacjax.priors.process import GaussianProcess
+from pacjax.progress import Tick, track
+
+
+class Points(NamedTuple):
+    """Rows as the process sees them."""
+
+    features: np.ndarray
+    mean: np.ndarray
+    explained: np.ndarray
+    """(rows, anchors); its products are what a learned prior's anchors take off the covariance."""
+
+    def take(self, rows: np.ndarray | slice) -> "Points":
+        return Points(*(part[rows] for part in self))
+
+
+class Process:
+    """A prior, ready for rows like those of ``x``."""
+
+    def __init__(self, prior: GaussianProcess, x: np.ndarray) -> None:
+        self.prior, self._row_shape = prior, x.shape[1:]
+        sample = x[evenly_spaced(len(x), min(len(x), 32))]
+        self._example = prior.kernel.features(sample)
+        self.tile, self.frozen = prior.kernel.on_host(prior.params, self._example)
+        if prior.anchors is not None:
+            self._anchors = self.features(prior.anchors.x)
+            self._roots = np.sqrt(prior.anchors.precisions)
+            scaled = self.kernel(self._anchors, self._anchors)
+            scaled *= self._roots
+            scaled *= self._roots[:, None]
+            scaled[np.diag_indices_from(scaled)] += 1 + prior.noise * prior.anchors.precisions
+            self._anchor_factor = linalg.cholesky(scaled, lower=True, overwrite_a=True)
+
+    def features(self, x: np.ndarray) -> np.ndarray:
+        if x[0].size != np.prod(self._row_shape):
+            raise ValueError(
+                f"Each row has shape {x.shape[1:]}, but the training rows had {self._row_shape}."
+            )
+        features = self.prior.kernel.features(x.reshape(len(x), *self._row_shape))
+        return as_traced(features, self._example.dtype, "kernel", "x")
+
+    def _checked(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = self.tile(a, b)
+        if not np.isfinite(values).all():
+            raise ValueError(
+                f"The kernel gave {np.sum(~np.isfinite(values))} non-finite values (NaN or inf) in "
+                f"{values.size}. Look for an overflow, a division by zero or the square root of a "
+                "rounded negative number; rescale the rows if they are huge."
+            )
+        return values
+
+    def kernel(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        size, values = self.prior.kernel.tile_size, np.empty((len(a), len(b)), order="F")
+        for rows in spans(len(a), size):
+            for columns in spans(len(b), size):
+                values[rows, columns] = self._checked(a[rows], b[columns])
+        return values
+
+    def at(self, x: np.ndarray) -> Points:
+        features = self.features(x)
+        if self.prior.anchors is None:
+            return Points(features, np.zeros(len(x)), np.zeros((len(x), 0)))
+        cross = self.kernel(self._anchors, features)
+        mean = self.prior.anchors.slopes @ cross
+        cross *= self._roots[:, None]
+        explained = linalg.solve_triangular(
+            self._anchor_factor, cross, lower=True, overwrite_b=True, check_finite=False
+        )
+        return Points(features, mean, explained.T)
+
+    def cross(self, a: Points, b: Points) -> np.ndarray:
+        """Covariances between two sets of rows, whose noise is independent."""
+        values = self.kernel(a.features, b.features)
+        if a.explained.size:
+            values -= a.explained @ b.explained.T
+        return values
+
+    def variances(self, points: Points) -> np.ndarray:
+        parts = (points.take(span) for span in spans(len(points.mean), 128))
+        return np.concatenate([np.diag(self.cross(p, p)) for p in parts]) + self.prior.noise
+
+    def gram(self, points: Points, progress: bool = False) -> np.ndarray:
+        """The rows' covariance matrix, noise included."""
+        size = len(points.mean)
+        values, parts = np.empty((size, size), order="F"), list(spans(size, 512))
+        with track("kernel", len(parts), progress) as tick:
+            self._fill(values, points, parts, tick)
+        if not self.prior.kernel.trusted:
+            check_symmetric(values, "The kernel")
+        values[np.diag_indices(size)] += self.prior.noise
+        return values
+
+    def _fill(self, values: np.ndarray, points: Points, parts: list[slice], tick: Tick) -> None:
+        def fill(part: slice) -> None:
+            rest = slice(part.start if self.prior.kernel.trusted else 0, None)
+            values[rest, part] = self.cross(points.take(rest), points.take(part))
+            if self.prior.kernel.trusted:
+                values[part, part.stop :] = values[part.stop :, part].T
+            tick()
+
+        if self.prior.kernel.trusted:
+            with devices.one_blas_thread():
+                devices.map_here(fill, parts)
+        else:  # a user's function may not be safe on two threads
+            for part in parts:
+                fill(part)

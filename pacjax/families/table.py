@@ -1,0 +1,29 @@
+"""The kinds of prior that there are."""
+
+from typing import Any
+
+import numpy as np
+
+from pacjax.data.arrays import Arrays
+from pacjax.families.base import Classifiers, Family, State, mismatch
+from pacjax.families.model.family import ModelFamily
+from pacjax.families.process.family import ProcessFamily
+
+FAMILIES: tuple[type[Family], ...] = (ProcessFamily, ModelFamily)
+
+
+def family_of(prior: Any) -> type[Family]:
+    for family in FAMILIES:
+        if family.takes(prior):
+            return family
+    raise TypeError(f"prior must be a NumPyro model or come from pacjax.priors, but is {prior!r}.")
+
+
+def restore(state: State, prior: Any, particles: np.ndarray, sites: Arrays) -> Classifiers | None:
+    """None if it takes the user's own prior, and ``prior`` is None."""
+    family = next(family for family in FAMILIES if family.kind == state.kind)
+    if prior is not None and not family.takes(prior):
+        raise mismatch(f"the saved one is a {family.noun}")
+    if prior is None and state.ready is None:
+        return None
+    return family.restore(state, prior, particles, sites)

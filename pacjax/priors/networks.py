@@ -1,0 +1,77 @@
+"""Ready NumPyro priors: linear classifiers and fully connected networks."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+
+from pacjax.bounds.checks import count
+
+# Each with the gain that keeps its layer's variance steady.
+_ACTIVATIONS: dict[str, tuple[Callable[[Array], Array], float]] = {
+    "relu": (jax.nn.relu, 2.0),
+    "gelu": (jax.nn.gelu, 2.0),
+    "tanh": (jnp.tanh, 1.0),
+}
+_BIAS_SCALE = 0.1
+
+
+def _normal(name: str, *shape: int) -> Array:
+    return numpyro.sample(name, dist.Normal().expand(shape).to_event(len(shape)))
+
+
+def _flat(x: Array) -> Array:
+    return jnp.reshape(x, (len(x), -1)).astype(float)
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """A NumPyro model whose number of outputs `analyze` sets from the classes."""
+
+    hidden: tuple[int, ...] = ()
+    activation: str = "relu"
+    intercept: bool = True
+    num_classes: int = 2
+
+    def __call__(self, x: Array) -> Array:
+        outputs = () if self.num_classes == 2 else (self.num_classes,)
+        units = _flat(x)
+        if not self.hidden:
+            scores = units @ _normal("w", units.shape[1], *outputs)
+            return scores + _normal("b", *outputs) if self.intercept else scores
+        activation, gain = _ACTIVATIONS[self.activation]
+        for layer, width in enumerate(self.hidden):
+            units = activation(_layer(str(layer), units, (width,), gain))
+        return _layer("_out", units, outputs, 1.0)
+
+
+def _layer(name: str, units: Array, shape: tuple[int, ...], gain: float) -> Array:
+    weights = _normal(f"w{name}", units.shape[1], *shape) * math.sqrt(gain / units.shape[1])
+    return units @ weights + _BIAS_SCALE * _normal(f"b{name}", *shape)
+
+
+def linear(*, intercept: bool = True) -> Network:
+    """Scores x·w + b, with every weight and the intercept standard normal."""
+    return Network(intercept=bool(intercept))
+
+
+def mlp(hidden: int | Sequence[int] = (32,), activation: str = "relu") -> Network:
+    """A fully connected network with ``hidden`` units per layer: "relu", "gelu" or "tanh".
+
+    Every site is standard normal. Hidden weights are scaled by sqrt(2/fan-in) (sqrt(1/fan-in)
+    for "tanh"), output weights by sqrt(1/fan-in), and biases by 0.1.
+    """
+    if activation not in _ACTIVATIONS:
+        raise ValueError(
+            f"activation must be one of {sorted(_ACTIVATIONS)}, but is {activation!r}. "
+            "For another, write the network as a NumPyro model."
+        )
+    widths = [hidden] if isinstance(hidden, int) else hidden
+    if len(widths) == 0:
+        raise ValueError("hidden lists no layer; for none, use priors.linear().")
+    return Network(tuple(count("each width in hidden", width) for width in widths), activation)

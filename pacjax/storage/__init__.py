@@ -1,0 +1,1 @@
+"""Saved results. docs/results.md describes the format."""

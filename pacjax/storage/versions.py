@@ -1,0 +1,34 @@
+"""The formats that can be read, and the way from each to the next."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pacjax.data.arrays import Arrays
+from pacjax.storage import format1
+
+Document = tuple[dict[str, Any], dict[str, Arrays]]
+"""A file's header, and the arrays of each group."""
+
+SCHEMAS: dict[int, Any] = {1: format1.HEADER}
+# From each format but the newest to the next.
+MIGRATIONS: dict[int, Callable[[Document], Document]] = {}
+
+
+def conform(schema: Any, value: Any, name: str = "its header") -> Any:
+    """``value`` with nothing but what the schema names. Raises ValueError where it does not fit."""
+    if not isinstance(value, {dict: dict, list: list | tuple}.get(type(schema), schema)):
+        raise ValueError(f"{name} is {value!r:.40}")
+    if isinstance(schema, list):
+        return [conform(schema[0], item, f"an item of {name}") for item in value]
+    if not isinstance(schema, dict):
+        return value
+    if absent := schema.keys() - value.keys():
+        raise ValueError(f"{name} lacks {min(absent)}")
+    return {key: conform(schema[key], item, key) for key, item in value.items() if key in schema}
+
+
+def upgrade(version: int, document: Document) -> Document:
+    for step in range(version, max(SCHEMAS) + 1):
+        document = conform(SCHEMAS[step], document[0]), document[1]
+        document = MIGRATIONS[step](document) if step < max(SCHEMAS) else document
+    return document

@@ -1,0 +1,1 @@
+"""Users' functions, traced once and frozen. Models, losses and kernels all rest on this."""

@@ -1,0 +1,146 @@
+"""What holds for a result whichever engine made it. Inherit `Contract`, and give it a ``case``."""
+
+import dataclasses
+import functools
+import math
+
+import datasets
+import numpy as np
+import pytest
+from compiling import nothing_compiles
+from scipy import special
+
+import pacjax
+from pacjax import bounds
+from pacjax.certificate.certify import certify
+from pacjax.engines.driver import make_runs
+
+X, _SIDES, (X_TEST, _TEST_SIDES) = datasets.teacher(60, 3)
+Y, Y_TEST = (np.where(sides, "yes", "no") for sides in (_SIDES, _TEST_SIDES))
+
+
+@dataclasses.dataclass
+class Case:
+    module: str
+    """Where the engine that must make the runs lives."""
+    prior: object
+    options: dict = dataclasses.field(default_factory=dict)
+    for_coin_flips: dict = dataclasses.field(default_factory=dict)
+    num_new_samples: int = 2
+
+    def analyze(self, x=X, y=Y, **more):
+        options = {"test": (X_TEST, Y_TEST), "effort": 0.1} | self.options | more
+        return pacjax.analyze(self.prior, x, y, **options)
+
+    @functools.cached_property
+    def result(self):
+        return self.analyze()
+
+
+class Contract:
+    def test_the_bound_follows_from_the_weights(self, case):
+        result = case.result
+        draws = result._draws
+        held = draws.counts > 0
+        shares = draws.counts[held] / draws.counts.sum()
+        assert result.kl == pytest.approx(
+            max(shares @ (np.log(shares) - draws.log_weights[held]), 0)
+        )
+        event = next(iter(result.bounds))
+        rest = (result.kl, result.num_certified, result.delta_budget[event])
+        if event == "realizable":
+            assert (result.train_loss, result.bound) == (0, bounds.realizable(*rest))
+        else:
+            assert result.bound == bounds.maurer(result.train_loss, *rest, exact_moment=True)
+        assert sum(result.delta_budget.values()) <= result.delta * (1 + 1e-12)
+        assert result.test_loss < result.bound <= result.bounds["mcallester"]
+        assert result.bound < result.quantile_bound(0.5) <= result.quantile_bound(0.01)
+
+    def test_the_vote_pays_double_and_the_test_set_pays_for_its_size(self, case):
+        result = case.result
+        assert result.vote_bound == min(2 * result.bound, 1) > result.bound
+        loss, bound = result.test_loss, result.test_bound
+        gap = special.rel_entr([loss, 1 - loss], [bound, 1 - bound]).sum()
+        assert bound > loss and gap == pytest.approx(math.log(1 / result.delta) / 60, rel=1e-6)
+
+    def test_a_dead_run_counts(self, case):
+        """As many dead runs again halve every weight, and so cost ln 2."""
+        result = case.result
+        source, runs, *_ = result._making
+        dead = [run._replace(log_weights=run.log_weights - np.inf) for run in runs]
+        with_dead = certify(source, [*runs, *dead])[0]
+        assert with_dead.kl == pytest.approx(result.kl + math.log(2))
+        assert with_dead.log_mass == pytest.approx(result.log_mass - math.log(2))
+        assert with_dead.bound > result.bound
+
+    def test_the_counted_runs_have_random_numbers_of_their_own(self, case, monkeypatch):
+        """Nothing else may draw on their stream: not the pilot, the split or the learning."""
+        sequence, streams = np.random.SeedSequence, []
+
+        def logged(seed, *, spawn_key):
+            streams.append(spawn_key)
+            return sequence(seed, spawn_key=spawn_key)
+
+        monkeypatch.setattr(np.random, "SeedSequence", logged)
+        source, runs, *_ = case.analyze()._making
+        everything, streams = streams, []
+        make_runs(source.plan, 0, range(len(runs)), False)
+        assert len(set(streams)) == len(streams) >= len(runs)
+        shared = [stream for stream in everything if stream[:1] in {own[:1] for own in streams}]
+        assert sorted(shared) == sorted(streams) and len(everything) > len(streams)
+
+    def test_predictions_match_the_losses(self, case):
+        result = case.result
+        shares = result.predict_proba(X_TEST)[np.arange(60), (Y_TEST == "yes").astype(int)]
+        assert 1 - shares.mean() == pytest.approx(result.test_loss, abs=1e-5)
+        assert np.mean(result.predict(X_TEST) != Y_TEST) == result.vote_test_loss
+        assert {len(draws) for draws in result.samples.values()} == {result.num_draws}
+
+    def test_the_seed_fixes_it_and_held_out_rows_do_not_touch_it(self, case):
+        result, without = case.result, case.analyze(test=None)
+        assert (without.bound, without.test_loss) == (result.bound, None)
+        assert case.analyze(seed=1).bound != result.bound
+
+    def test_extend_keeps_the_runs_and_delta(self, case):
+        result = case.result
+        more, in_two_steps = result.extend(3), result.extend(1).extend(2)
+        assert more.run_log_masses[:-3] == pytest.approx(result.run_log_masses)
+        runs = more._draws.particles.reshape(result.num_runs + 3, -1)
+        assert len(np.unique(runs, axis=0)) == more.num_runs
+        assert (more.delta_budget, more.bound) == (result.delta_budget, in_two_steps.bound)
+
+    def test_the_report_leads_with_the_certificate(self, case):
+        text = str(case.result)
+        assert text.startswith("Certificate: true loss <= ") and text.isascii()
+        assert all(
+            words in text for words in ("McAllester", "test-set bound", "r_hat", "It covers")
+        )
+
+    def test_new_data_and_seeds_compile_nothing(self, case):
+        assert case.result
+        with nothing_compiles():
+            for seed in range(1, 1 + case.num_new_samples):
+                x, sides, _ = datasets.teacher(60, 3, seed=seed)
+                case.analyze(x, np.where(sides, "yes", "no"), seed=seed)
+
+    def test_coin_flips_get_no_bound_under_a_half(self, case):
+        flips = np.random.default_rng(0).choice(["no", "yes"], 60)
+        result = case.analyze(y=flips, **case.for_coin_flips)
+        assert 0.5 < result.bound <= 1 and math.isfinite(result.kl)
+
+    def test_the_plan_is_the_engines_own(self, case):
+        assert case.result._making.origin.plan.run.__module__ == case.module
+
+    def test_it_has_diagnostics_and_is_saved_whole(self, case, tmp_path):
+        result = case.result
+        assert result.diagnostics.loc["noise_norm", "ess_bulk"] > 1
+        result.save(tmp_path / "saved.nc")
+        loaded = pacjax.load(tmp_path / "saved.nc")
+        assert (str(loaded), loaded.bound, loaded.settings) == (
+            str(result),
+            result.bound,
+            result.settings,
+        )
+        np.testing.assert_allclose(
+            loaded.predict_proba(X_TEST), result.predict_proba(X_TEST), atol=1e-5
+        )

@@ -1,0 +1,30 @@
+"""Every engine of the table keeps the contract."""
+
+import pytest
+from contract import Case, Contract
+
+from pacjax import priors
+from pacjax.engines import table
+
+ANNEAL, VARIATIONAL = "pacjax.engines.anneal", "pacjax.engines.variational"
+DIRECT, TWISTED = "pacjax.engines.polytope.direct", "pacjax.engines.polytope.twisted"
+CASES = {
+    "direct": Case(DIRECT, priors.linear(), num_new_samples=20),
+    "annealed": Case(ANNEAL, priors.mlp((4,)), {"tolerance": 0}, {"tolerance": "best"}),
+    "tolerance set": Case(ANNEAL, priors.linear(), {"tolerance": 0.1}, {"tolerance": 0.4}),
+    "gp": Case(TWISTED, priors.rbf(3.0)),
+    "gp, as a model": Case(DIRECT, priors.rbf(3.0), {"method": "smc"}),
+    "variational": Case(VARIATIONAL, priors.linear(), {"method": "variational"}),
+    "learned": Case(DIRECT, priors.linear(), {"prior_fraction": 0.3}),
+}
+
+
+class TestEngines(Contract):
+    @pytest.fixture(params=CASES)
+    def case(self, request):
+        return CASES[request.param]
+
+
+def test_no_engine_is_left_out():
+    modules = {engine.partition(":")[0] for _, engine in table.ENGINES}
+    assert modules == {case.module for case in CASES.values()}

@@ -1,0 +1,66 @@
+"""The policy for targets, on engines that only say what they are told to."""
+
+import math
+
+import numpy as np
+import pytest
+
+from pacjax.data.arrays import Rows
+from pacjax.data.options import Options
+from pacjax.engines import driver
+from pacjax.engines.contract import Candidate, Engine, Forecast, Glimpse, Plan, Problem, Target
+from pacjax.errors import NoAgreementError
+
+HARD, SOFT = Target.within(0), Target("gibbs", 1.0)
+
+
+def engine(hard=None, soft=None):
+    """It declines a goal that it has no forecast for."""
+
+    class Scripted(Engine):
+        def pilot(self, goal):
+            forecast, target = (soft, SOFT) if goal.limit is None else (hard, HARD)
+            return forecast and Candidate(forecast, lambda: Plan(target, Scripted, 1), "Advice.")
+
+    return Scripted
+
+
+def plans(limit, *engines):
+    problem = Problem(None, Rows(*np.zeros((3, 10))), Options(progress=False))
+    return driver.plans(driver.Lineup("scripted", list(engines)), problem, None, limit)
+
+
+@pytest.mark.parametrize(
+    ("limit", "hard", "soft", "target"),
+    [
+        ("auto", Forecast(0.10, Glimpse(0.10)), 0.01, HARD),  # the glimpse is trusted
+        ("auto", Forecast(0.11, Glimpse(0.10)), 0.10, HARD),
+        ("auto", Forecast(0.13, Glimpse(0.10)), 0.10, SOFT),
+        ("auto", Forecast(0.45, Glimpse(0.10), assured=True), 0.10, HARD),
+        ("auto", Forecast(0.55, Glimpse(0.10), assured=True), 0.10, SOFT),
+        ("auto", Forecast(math.inf), 0.9, SOFT),
+        ("best", Forecast(0.11, Glimpse(0.20), assured=True), 0.10, SOFT),
+        ("best", Forecast(0.09), 0.10, HARD),
+        (0.0, Forecast(0.9), 0.10, HARD),
+        (None, Forecast(0.01), 0.10, SOFT),
+    ],
+)
+def test_the_target_that_is_chosen(limit, hard, soft, target):
+    first, *fallback = plans(limit, engine(hard, Forecast(soft)))
+    assert first.target == target
+    assert [plan.target for plan in fallback] == [SOFT] * (
+        limit in ("auto", "best") and target == HARD
+    )
+    assert bool(first.notes) == (hard.bound == 0.45)
+
+
+def test_goals_that_are_declined_or_in_doubt_go_down_the_table():
+    last = engine(Forecast(0.3), Forecast(0.2))
+    for first in (engine(), engine(Forecast(0.1, doubtful=True), Forecast(0.9))):
+        assert next(plans("best", first, last)).run is last
+    assert next(plans("best", first := engine(Forecast(0.1)), last)).run is first
+
+
+def test_a_missed_set_names_a_tolerance_that_would_do():
+    with pytest.raises(NoAgreementError, match=r"was 2 in 10 rows. Pass tolerance=0.201.*Advice"):
+        next(plans(1.0, engine(Forecast(math.inf, least_loss=2))))

@@ -1,0 +1,225 @@
+"""Proper weighting, tested where a mistake shows. Plain coverage is too slack to see one.
+
+The version spaces of all labelings of three rows partition the prior, so their estimated masses
+must add up to 1 on average, however starved the sampler. |z| < 5 has a false-alarm rate of 6e-7.
+"""
+
+import functools
+import importlib
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from piloting import make_engine
+
+import pacjax
+from pacjax import priors
+from pacjax.certificate.ensemble import pooled_log_weights
+from pacjax.data.arrays import Rows
+from pacjax.data.randomness import RUNS, generator, key
+from pacjax.engines.anneal import Anneal, frames, moves
+from pacjax.engines.anneal.potential import Potential, Terrain
+from pacjax.engines.anneal.run import run, weigh
+from pacjax.engines.contract import Goal
+from pacjax.engines.polytope.direct import Direct
+from pacjax.families.model.classifiers import ModelClassifiers
+from pacjax.families.model.hypotheses import compile_model
+
+ANGLES = np.radians([0, 50, 110])
+X = np.column_stack([np.cos(ANGLES), np.sin(ANGLES)]).astype(np.float32)
+LABELINGS = list(itertools.product((0, 1), repeat=3))
+SEPARABLE = [labels for labels in LABELINGS if labels not in [(0, 1, 0), (1, 0, 1)]]
+NUM_REPEATS, NUM_RUNS = 6000, 2
+PLANE = priors.linear(intercept=False)
+
+
+def hard_outputs(x):
+    return jnp.sign(x @ numpyro.sample("w", dist.Normal().expand([2]).to_event(1)))
+
+
+def rows_of(labels):
+    index = np.array(labels, np.int32)
+    return Rows(X, index, index)
+
+
+@functools.cache
+def starved_plan(labels, limit, flat=False):
+    """The pilot's own schedule, cut to two particles and four stages."""
+    engine = make_engine(Anneal, hard_outputs if flat else PLANE, X, labels, effort=1e-9)
+    (plan,) = engine.pilot(Goal(limit)).freeze().run_together.args
+    *path, jump = plan.legs
+    legs = (*(leg._replace(start=plan.legs[0].start, num_stages=3) for leg in path[-1:]), jump)
+    return plan._replace(legs=legs, num_particles=2, num_passes=2)
+
+
+def runs_of(plan, labels):
+    rng = generator(LABELINGS.index(labels), RUNS)
+    keys = rng.integers(2**32, size=(NUM_REPEATS * NUM_RUNS, 2), dtype=np.uint32)
+    return weigh(jax.device_get(jax.vmap(functools.partial(run, plan))(keys)))
+
+
+def masses(runs, labels, limit=0):
+    """Each run's Σ ω·1{at most ``limit`` errors}, as a share of a pool of `NUM_RUNS`."""
+    scores = np.stack([one.particles for one in runs]) @ X.T
+    inside = (scores * (2 * np.array(labels) - 1) <= 0).sum(axis=2) <= limit
+    each = np.exp(pooled_log_weights(runs, inside)).sum(axis=1)
+    return each.reshape(-1, NUM_RUNS) * len(runs) / NUM_RUNS
+
+
+def z_score(totals, truth=1):
+    return (np.mean(totals) - truth) / np.std(totals) * math.sqrt(len(totals))
+
+
+@functools.cache
+def version_space_masses():
+    return np.array([masses(runs_of(starved_plan(y, 0), y), y) for y in SEPARABLE])
+
+
+def test_version_spaces_fill_the_prior():
+    totals = version_space_masses().sum(axis=(0, 2))
+    assert abs(z_score(totals)) < 5
+    assert z_score(1.04 * totals) > 5
+
+
+def test_dropping_dead_runs_would_be_seen():
+    each = version_space_masses()
+    num_live = np.maximum((each > 0).sum(axis=2), 1)
+    assert z_score((each.sum(axis=2) * NUM_RUNS / num_live).sum(axis=0)) > 5
+
+
+def test_not_dividing_by_the_number_of_runs_would_be_seen():
+    assert z_score(NUM_RUNS * version_space_masses().sum(axis=(0, 2))) > 5
+
+
+def test_adapting_the_step_size_would_be_seen(monkeypatch):
+    module = importlib.import_module("pacjax.engines.anneal.run")
+    move, advance = module.hamiltonian_move, module.advance.__wrapped__
+
+    def adapted(problem, potential, steer, frame, step_size, num_steps, walkers, *rest):
+        """Shorter steps the nearer the population is to the target."""
+        step_size *= walkers.particles.total_loss.mean() / 2
+        return move(problem, potential, steer, frame, step_size, num_steps, walkers, *rest)
+
+    plans = {y: starved_plan(y, 0) for y in SEPARABLE}
+    monkeypatch.setattr(module, "hamiltonian_move", adapted)
+    monkeypatch.setattr(module, "advance", jax.jit(lambda *args: advance(*args)))
+    totals = sum(masses(runs_of(plans[y], y), y).sum(axis=1) for y in SEPARABLE)
+    assert abs(z_score(totals)) > 5
+
+
+def test_adapting_the_stopping_point_would_be_seen():
+    """Stop at the prior if it already holds a particle that agrees."""
+    totals = 0
+    for labels, late in zip(SEPARABLE, version_space_masses(), strict=True):
+        plan = starved_plan(labels, 0)
+        early = masses(runs_of(plan._replace(legs=plan.legs[-1:]), labels), labels)
+        totals += np.where(early > 0, early, late).sum(axis=1)
+    assert z_score(totals) > 5
+
+
+@pytest.mark.parametrize(
+    ("tolerance", "flat", "inflation"),
+    [(None, False, 1.15), (1.0, False, 1.05), (None, True, 1.15)],
+    ids=["gibbs", "tolerance set", "coordinate moves"],
+)
+def test_soft_targets(tolerance, flat, inflation):
+    """Each hypothesis has at most one error on four of the eight labelings.
+
+    One repeat's relative deviation is 0.95, 0.16 and 0.98. The inflated totals thus have a mean z
+    of 10.6, 23 and 10.3, and fall under 5 with a chance below 1e-7.
+    """
+    proper, wrong_sign = 0, 0
+    for labels in LABELINGS:
+        runs = runs_of(starved_plan(labels, tolerance, flat), labels)
+        proper += masses(runs, labels, 1).sum(axis=1)
+        flipped = [r._replace(log_weights=r.log_weights + 2 * r.log_potential) for r in runs]
+        wrong_sign += masses(flipped, labels, 1).sum(axis=1)
+    assert abs(z_score(proper, 4)) < 5
+    assert z_score(inflation * proper, 4) > 5
+    if tolerance is None:
+        assert z_score(wrong_sign, 4) < -5
+
+
+def test_the_direct_sampler():
+    totals = 0
+    for number, labels in enumerate(SEPARABLE):
+        polytope = make_engine(Direct, PLANE, X, labels).find(Goal(0))[0]._replace(num_draws=1)
+        runs = [polytope.run(key(number, RUNS, k), lambda: None) for k in range(1000)]
+        totals += masses(runs, labels).sum(axis=1)
+    assert abs(z_score(totals)) < 5
+    assert z_score(1.05 * totals) > 5
+
+
+def test_the_direct_sampler_pays_for_the_draws_that_it_rejects():
+    """The first of six weights is positive and the largest in size: ten walls, a mass of 1/12."""
+    x = np.float32(np.column_stack([np.ones(10), np.vstack([np.eye(5), -np.eye(5)])]))
+    polytope = make_engine(Direct, PLANE, x, np.ones(10)).find(Goal(0))[0]._replace(num_draws=4)
+    assert len(polytope.cuts.draw(1000, generator(0))[0]) < 900
+    runs = [polytope.run(key(0, RUNS, k), lambda: None) for k in range(3000)]
+    totals = np.array([np.exp(one.log_weights).sum() for one in runs])
+    assert abs(z_score(totals, 1 / 12)) < 5 < z_score(1.1 * totals, 1 / 12)
+    assert all((one.particles @ x.T > 0).all() for one in runs if np.isfinite(one.log_weights[0]))
+
+
+@pytest.mark.parametrize("num_dims", [8, 300], ids=["a full frame", "a low-rank frame"])
+def test_hamiltonian_moves_keep_their_target(num_dims):
+    """For z from the prior, moves must not change the mean of φ(z)·g, whatever g is."""
+    rng, size = np.random.default_rng(0), 8000
+    turn = np.linalg.qr(rng.normal(size=(num_dims, frames.rank(num_dims))))[0].astype(np.float32)
+    scales = np.float32(np.concatenate([[0.4, 1.8, 0.6], np.ones(len(turn.T) - 3)]))
+    frame, x = moves.Frame(0.3 * turn[:, 0], turn, scales), X @ turn[:, :2].T
+    model = ModelClassifiers(compile_model(priors.linear(intercept=False), x).hypotheses)
+    problem, potential = Terrain.of(model, rows_of((1, 1, 0))._replace(x=x)), Potential(1.0, 1.0)
+
+    @jax.jit
+    def move(z, key):
+        def once(walkers, number):
+            rest = moves.random_numbers(moves.subkey(key, number, 0), size, num_dims, z.dtype)
+            return moves.hamiltonian_move(
+                problem, potential, potential, frame, 0.5, 3, walkers, *rest
+            )
+
+        before = moves.walkers_at(problem, potential, z)
+        after, chance = jax.lax.scan(once, before, jnp.arange(12))  # a small bias adds up
+        return jnp.exp(-before.energy), after.particles.z, chance
+
+    start = rng.normal(size=(size, num_dims)).astype(np.float32)
+    weights, end, chance = jax.device_get(move(start, np.uint32([0, 1])))
+    for g in (lambda z: z @ turn[:, :4], lambda z: (z @ turn[:, :4]) ** 2, np.square):
+        changes = (g(end) - g(start)).T
+        for change in changes if len(changes) == 4 else [changes.sum(axis=0)]:
+            assert abs(z_score(weights * change, 0)) < 5
+    assert 0.5 < chance.mean() < 0.99
+
+
+def trivariate_orthant(cov):
+    correlations = (cov / np.sqrt(np.outer(*[np.diag(cov)] * 2)))[np.triu_indices(3, 1)]
+    return 1 / 8 + np.arcsin(correlations).sum() / (4 * np.pi)
+
+
+@pytest.mark.parametrize(
+    ("noise", "options"),
+    [
+        (None, {"tolerance": 0}),
+        (None, {"tolerance": 0.4}),
+        (None, {"method": "variational"}),
+        (0.2, {"tolerance": 0}),
+        (0.2, {"tolerance": 0.4}),
+    ],
+    ids=["direct", "annealed", "variational", "process", "process, tolerance set"],
+)
+def test_the_weights_that_reach_the_certificate(noise, options):
+    """From `analyze` to the result, so that no step after a sampler can inflate them."""
+    prior = (
+        priors.gp(lambda a, b: a @ b.T, noise=noise) if noise else priors.linear(intercept=False)
+    )
+    result = pacjax.analyze(prior, X, np.ones(3), effort=0.1, **options).extend(100)
+    agreeing = np.exp(result._draws.log_weights) * (result._draws.stats["train_loss"] == 0)
+    each = result.num_runs * agreeing.reshape(result.num_runs, -1).sum(axis=1)
+    truth = trivariate_orthant(np.float64(X @ X.T) + (noise or 0) * np.eye(3))
+    assert abs(z_score(each, truth)) < 5 < z_score(1.2 * each, truth)

@@ -1,0 +1,139 @@
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from sklearn.gaussian_process import kernels
+
+import pacjax
+from pacjax import priors
+from pacjax.families.process.moments import Process
+from pacjax.priors.process import rebuild
+
+X = np.random.default_rng(0).normal(size=(20, 36))
+
+
+def gram(prior, x=X):
+    process = Process(prior, x)
+    return process.gram(process.at(x))
+
+
+@pytest.mark.parametrize("num_columns", [2, 36])
+def test_rbf_matches_scikit_learn_far_from_the_origin(num_columns):
+    x, scales = X[:, :num_columns], np.linspace(2, 5, num_columns)
+    ours = gram(priors.rbf(scales, variance=3, noise=0.1), x + 1e6)
+    np.testing.assert_allclose(ours, 3 * kernels.RBF(scales)(x) + 0.1 * np.eye(20), atol=1e-8)
+
+
+def test_nngp_matches_a_wide_network():
+    rng, units = np.random.default_rng(0), X[:4]
+    for _ in range(2):
+        cov = 1.5 * units @ units.T / units.shape[1] + 0.2
+        units = np.maximum(np.linalg.cholesky(cov) @ rng.normal(size=(4, 400_000)), 0)
+    wide = 1.5 * units @ units.T / units.shape[1] + 0.2
+    np.testing.assert_allclose(gram(priors.nngp(2, 1.5, 0.2), X[:4]), wide, rtol=0.02)
+
+
+def test_nngp_gives_a_blank_row_no_variance():
+    assert not gram(priors.nngp(2, bias_var=0), X * (np.arange(20) > 0)[:, None])[0].any()
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        lambda a, b: jnp.exp(-jnp.sum((a[:, None] - b[None]) ** 2, axis=-1) / 50),
+        lambda a, b: jnp.exp(-jnp.dot(a - b, a - b) / 50),
+        lambda a, b: jnp.exp(-jnp.sum((a - b) ** 2) / numpyro.param("width", 50.0)),
+        kernels.RBF(5.0),
+    ],
+    ids=["batches", "single rows", "param", "numpy"],
+)
+def test_a_users_kernel_is_computed_in_float64(kernel):
+    x = np.random.default_rng(1).normal(size=(150, 3))
+    np.testing.assert_allclose(gram(priors.gp(kernel), x), kernels.RBF(5.0)(x), atol=1e-14)
+
+
+def test_whole_numbers_may_index_a_table():
+    table = np.array([[2.0, 1.0], [1.0, 3.0]])
+    prior = priors.gp(lambda i, j: jnp.asarray(table)[i, j])
+    np.testing.assert_array_equal(gram(prior, np.arange(2)), table)
+
+
+def test_conv_gp_ignores_layout_and_brightness_and_forgives_shifts():
+    rng, images = np.random.default_rng(0), np.zeros((4, 28, 28))
+    images[:2, 6:20, 6:20] = rng.random((2, 14, 14)) > 0.8
+    images[2] = np.roll(images[0], 1, axis=0)
+    prior = priors.conv_gp((28, 28))
+    cov = gram(prior, images)
+    assert 1 - cov[0, 2] < (1 - cov[0, 1]) / 2
+    np.testing.assert_allclose(np.diag(cov), 1)
+    for same in (images.reshape(4, -1), images[..., None], (255 * images).astype(np.uint8)):
+        np.testing.assert_allclose(gram(prior, same), cov, atol=1e-7)
+    colour = np.stack([images] * 3, axis=3)
+    np.testing.assert_allclose(gram(priors.conv_gp((28, 28, 3)), colour), cov, atol=1e-7)
+
+
+def spirals(size, seed):
+    rng = np.random.default_rng(seed)
+    turn, y = np.sqrt(rng.uniform(4, 100, size)), rng.integers(2, size=size)
+    x = ((2 * y - 1) * turn)[:, None] * np.column_stack([np.cos(turn), np.sin(turn)])
+    return x + 0.1 * rng.normal(size=x.shape), y
+
+
+@pytest.mark.parametrize("num_unlabelled", [1200, 2100], ids=["dense", "sparse"])
+def test_manifold_knows_the_arms_of_a_spiral(num_unlabelled):
+    prior = priors.manifold(spirals(num_unlabelled, 0)[0], num_modes=16)
+    result = pacjax.analyze(prior, *spirals(80, 1), test=spirals(200, 2), effort=0.1)
+    assert result.test_loss < 0.03
+    assert result.bound < 0.14  # priors.rbf() gives 0.33
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        priors.rbf(np.arange(1, 37), noise=0.1),
+        priors.nngp(3, 1.5, 0),
+        priors.conv_gp((6, 6)),
+        priors.manifold(X[::-1] ** 2, num_neighbours=3),
+    ],
+    ids=["rbf", "nngp", "conv_gp", "manifold"],
+)
+def test_a_description_rebuilds_the_prior(prior):
+    description, arrays = prior.describe()
+    np.testing.assert_array_equal(
+        gram(rebuild(json.loads(json.dumps(description)), arrays)), gram(prior)
+    )
+
+
+def by_spread(a, b):
+    return a @ b.T / (1 + jnp.var(a, axis=0).sum())
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: priors.gp(lambda a, b: (a + 1) @ b.T), "not symmetric"),
+        (lambda: priors.gp(lambda a, b: 9 - a @ b.T), "not positive semidefinite"),
+        (lambda: priors.gp(by_spread), "depends on other rows"),
+        (lambda: priors.gp(lambda a, b: by_spread(np.array(a), b)), "depends on other rows"),
+        (lambda: priors.gp(lambda a, b: a @ b.T + jnp.eye(len(a), len(b))), "depends on other"),
+        (lambda: priors.gp(lambda a, b: a * 2), "must give shape"),
+        (lambda: priors.gp(lambda a, b: jnp.sqrt(a @ b.T)), "non-finite"),
+        (lambda: priors.gp(lambda a, b: (a @ b.T).astype("float32")), "returned float32"),
+        (lambda: priors.gp(lambda a, b: numpyro.sample("s", dist.Gamma(1)) * a @ b.T), "sample"),
+        (lambda: priors.rbf([1, 2]), "2 values but the rows have 36"),
+        (lambda: priors.rbf(0), "lengthscale"),
+        (lambda: priors.rbf(noise=-1), "noise"),
+        (lambda: priors.nngp(1.5), "depth"),
+        (lambda: priors.conv_gp((4, 4)), r"image_shape is \(4, 4\)"),
+        (lambda: priors.conv_gp(28), "image_shape must be"),
+        (lambda: priors.manifold(X), "20 of the 20 certified rows"),
+        (lambda: priors.manifold(X[:, :5]), "36 columns"),
+        (lambda: priors.manifold(X[:5]), "too few"),
+    ],
+)
+def test_refusals(make, message):
+    with pytest.raises(ValueError, match=message):
+        pacjax.analyze(make(), X, X[:, 0] > 0)

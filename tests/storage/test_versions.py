@@ -1,0 +1,48 @@
+"""The schema covers the records in memory, and a later format has its place."""
+
+import dataclasses
+import json
+
+import h5py
+import pytest
+from released import FIXTURES
+
+import pacjax
+from pacjax.bounds.events import Event
+from pacjax.certificate.record import Draws, Record
+from pacjax.data.options import Options
+from pacjax.storage import format1, netcdf, versions
+
+RBF = FIXTURES / "format1_rbf.nc"
+
+
+def test_a_new_field_needs_a_new_format():
+    assert set(format1.RECORD) == {field.name for field in dataclasses.fields(Record)}
+    assert set(format1.RECORD["settings"]) == {*Options().describe(""), "device", "fingerprint"}
+    assert tuple(format1.HEADER["event"]) == Event._fields
+    assert set(Draws._fields) - {*format1.DRAWS, *format1.HEADER} == {"kind"}  # part of the target
+
+
+def test_every_format_leads_to_the_newest():
+    assert sorted(versions.SCHEMAS) == [*sorted(versions.MIGRATIONS), max(versions.SCHEMAS)]
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("format1_*.nc")), ids=lambda path: path.stem)
+def test_the_schema_names_all_that_the_release_wrote(path):
+    with h5py.File(path) as file:
+        assert netcdf.read(path)[0] == json.loads(file["pacjax/json"][...].tobytes())["header"]
+
+
+def test_a_migration_is_applied(monkeypatch):
+    monkeypatch.setitem(versions.SCHEMAS, 2, format1.HEADER | {"new": int})
+    monkeypatch.setitem(versions.MIGRATIONS, 1, lambda old: (old[0] | {"new": 7}, old[1]))
+    assert netcdf.read(RBF)[0]["new"] == 7
+    monkeypatch.setitem(versions.MIGRATIONS, 1, lambda old: old)
+    with pytest.raises(ValueError, match="lacks new"):
+        pacjax.load(RBF)
+
+
+def test_what_does_not_fit_the_schema_is_named_and_not_written(tmp_path):
+    with pytest.raises(ValueError, match="an item of notes is 3"):
+        dataclasses.replace(pacjax.load(RBF), notes=(3,)).save(tmp_path / "odd.nc")
+    assert not list(tmp_path.iterdir())

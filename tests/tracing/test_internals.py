@@ -1,0 +1,87 @@
+"""Each use of JAX and NumPyro beyond their stable interfaces. A new release must pass these."""
+
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from pacjax.tracing import internals
+
+ONES = np.ones(300, np.float32)
+
+
+def test_a_mask_is_seen():
+    masks = (True, False, np.array([True, False]))
+    laws = [dist.MaskedDistribution(dist.Normal(np.zeros(2)), mask) for mask in masks]
+    assert [internals.is_masked(law) for law in laws] == [False, True, True]
+
+
+def test_a_mapped_value_can_be_waited_for():
+    seen = []
+    jax.vmap(lambda v: seen.append(internals.unbatched(v)))(jnp.arange(3))
+    assert jax.block_until_ready(seen[0]).tolist() == [0, 1, 2]
+
+
+def test_constants_are_copied_and_become_arguments():
+    array = ONES.copy()
+    traced = jax.make_jaxpr(lambda v: v * array)(ONES)
+    internals.detach(traced)
+    array[...] = 7
+    (held,), function = (
+        internals.constants(traced),
+        internals.as_function(internals.opened(traced)),
+    )
+    assert (function(held, ONES)[0] == 1).all() and (function(array, ONES)[0] == 7).all()
+
+
+def test_nested_functions_are_found():
+    def function(v):
+        v = jax.lax.cond(v > 0, jnp.sin, jnp.cos, jax.jit(lambda v: v + 1)(v))
+        return jax.lax.scan(lambda c, _: (c, None), v, length=2)[0]
+
+    equations = internals.body(jax.make_jaxpr(function)(1.0)).eqns
+    counts = {e.primitive.name: len(list(internals.nested(e))) for e in equations}
+    assert {name: n for name, n in counts.items() if n} == {"jit": 1, "cond": 2, "scan": 1}
+
+
+def test_one_equation_runs_alone_and_dead_ones_are_pruned():
+    jaxpr = internals.opened(jax.make_jaxpr(lambda a, b: (b + 1, a * a)[1])(2.0, 3.0))
+    pruned, used = internals.pruned(jaxpr, [False, False])
+    (equation,) = pruned.eqns
+    assert used == [True, False] and len(internals.operands(equation)) == 1
+    assert internals.equation_function(equation, pruned)(3.0) == [9]
+
+
+def test_the_kind_of_random_bits_is_among_the_settings():
+    def settings(partitionable):
+        with jax.threefry_partitionable(partitionable):
+            traced = jax.make_jaxpr(lambda key: jax.random.bits(key, (2,)))(jax.random.key(0))
+        return [internals.settings(equation) for equation in internals.body(traced).eqns]
+
+    assert settings(True) == settings(True) != settings(False)
+
+
+def test_custom_derivatives_are_where_they_are_looked_for():
+    forward, backward = jax.custom_jvp(jnp.sin), jax.custom_vjp(jnp.sin)
+    forward.defjvps(lambda tangent, *_: tangent)
+    backward.defvjp(lambda v: (v, None), lambda _, tangent: (tangent,))
+    for function in (forward, backward):
+        (equation,) = internals.body(jax.make_jaxpr(function)(1.0)).eqns
+        rules = {
+            n for n, v in equation.params.items() if "jaxpr" in n or hasattr(v, "call_wrapped")
+        }
+        assert (
+            rules - {"call_jaxpr"}
+            <= set(internals.derivative_rules(equation))
+            <= {*equation.params}
+        )
+        assert internals.derivative_rules(equation)
+
+
+def test_no_other_file_imports_them():
+    unstable = re.compile(r"jax\._src|jax\.extend|jax\.interpreters|numpyro[\w.]*\._|_PYRO_STACK")
+    files = Path(internals.__file__).parents[1].rglob("*.py")
+    assert [path.name for path in files if unstable.search(path.read_text())] == ["internals.py"]
