@@ -1,17 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 # Installing skips byte-compiling, so the modules that get used must be cached on first import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint notebooks
+.PHONY: demo test quick lint notebooks
 
 demo: $(VENV)/.installed
 	$(BIN)/pacjax demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST)
+
+quick: $(VENV)/.installed-dev
+	$(PYTEST) -m 'not slow'
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -27,7 +31,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable .
+	$(BIN)/pip install --quiet --no-compile --editable '.[demo]'
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip

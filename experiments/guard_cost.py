@@ -16,7 +16,10 @@ from typing import Any
 
 def main() -> None:
     began = time.perf_counter()
-    from pacjax import analysis, cli
+    from pacjax import cli
+    from pacjax.families.guard import LossGuard
+    from pacjax.families.model.guard import ModelGuard
+    from pacjax.families.table import FAMILIES
 
     spans: list[tuple[float, float]] = []
 
@@ -29,8 +32,9 @@ def main() -> None:
 
         return run
 
-    for name in ("check_prior", "check_loss", "check_certificate"):
-        setattr(analysis.Guard, name, timed(getattr(analysis.Guard, name)))
+    checks = {ModelGuard: "check_prior", LossGuard: "check_rows"} | dict.fromkeys(FAMILIES, "check")
+    for owner, name in checks.items():
+        setattr(owner, name, timed(getattr(owner, name)))
     with contextlib.redirect_stdout(io.StringIO()):
         if status := cli.main(sys.argv[1:]):
             sys.exit(status)

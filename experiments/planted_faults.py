@@ -30,59 +30,65 @@ class Fault(NamedTuple):
 
 FAULTS = {
     "the pilot's keys reused for counted runs": Fault(
-        "engines/smc/__init__.py",
-        "key(seed, RUNS, batch[0] + i)",
-        "key(seed, 0, 0, batch[0] + i)",  # stream 0 is the pilot's
-        "test_contract.py",
+        "engines/driver.py",
+        "key(seed, RUNS, number)",
+        "key(seed, 0, 0, number)",  # stream 0 is the pilot's
+        "engines/test_contract.py",
     ),
     "dead runs dropped": Fault(
-        "certify.py",
-        "    sampler, study, event = ",
+        "certificate/certify.py",
+        "    classifiers, study, event = ",
         "    runs = [run for run in runs if np.isfinite(run.log_weights).any()] or runs\n"
-        "    sampler, study, event = ",
-        "test_contract.py",
+        "    classifiers, study, event = ",
+        "engines/test_contract.py",
     ),
     "a grid's delta unpaid": Fault(
-        "certify.py", "share / self.sampler.num_choices", "share", "test_variational.py"
+        "certificate/certify.py",
+        "event.delta / self.plan.num_choices",
+        "event.delta",
+        "engines/test_variational.py",
     ),
     "the vote's bound not doubled": Fault(
-        "certify.py", "min(2 * bound, 1.0)", "bound", "test_contract.py"
+        "certificate/certify.py", "min(2 * bound, 1.0)", "bound", "engines/test_contract.py"
     ),
     "test_bound equal to test_loss": Fault(
-        "certify.py",
-        "bounds.test_set(loss, len(test.x), sum(source.budget))",
+        "certificate/certify.py",
+        "bounds.test_set(loss, len(test.x), origin.options.own_delta)",
         "loss",
-        "test_contract.py",
+        "engines/test_contract.py",
     ),
     "the encoder fitted on all rows": Fault(
-        "study.py", "fit_encoder(x.iloc[aside])", "fit_encoder(x)", "test_tables.py"
+        "data/study.py", "fit_encoder(x.iloc[aside])", "fit_encoder(x)", "data/test_encoder.py"
     ),
     "HMC wrong above 256 dimensions": Fault(
-        "engines/smc/moves.py",
+        "engines/anneal/moves.py",
         "(self.scales**power - 1)",
         "0.9 * (self.scales**power - 1)",
-        "test_power.py",
+        "engines/test_power.py",
     ),
     "the direct sampler keeps rejected draws": Fault(
-        "engines/linear/proposal.py", "e > -offsets[:, None]", "e > -np.inf", "test_power.py"
+        "engines/polytope/walls.py",
+        "e > -self.others.offsets[part, None]",
+        "e > -np.inf",
+        "engines/test_power.py",
     ),
     "the direct sampler drops them unpaid": Fault(
-        "engines/linear/__init__.py",
-        "math.log(plan.num_draws)",
-        "math.log(len(u))",
-        "test_power.py",
+        "engines/polytope/direct.py",
+        "math.log(size / self.num_draws)",
+        "math.log(size**2 / self.num_draws / max(len(u), 1))",
+        "engines/test_power.py",
     ),
     "the Gaussian process's weights times e": Fault(
-        "engines/gp/run.py",
+        "engines/polytope/reweighting.py",
         "Run(particles.T.copy(), log_weights,",
         "Run(particles.T.copy(), log_weights + 1,",
-        "test_power.py",
+        "engines/test_power.py",
     ),
     "the variational weights times e": Fault(
-        "engines/variational/draws.py",
+        "engines/variational/fit.py",
         "Run(particles, -log_ratios",
         "Run(particles, 1 - log_ratios",
-        "test_power.py",
+        "engines/test_power.py",
     ),
 }
 

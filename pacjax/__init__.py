@@ -1,12 +1,12 @@
 """PAC-Bayes certificates for NumPyro priors."""
 
-import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    pass
+    from pacjax import bounds, luckiness, priors
     from pacjax._orthant import orthant
     from pacjax.analysis import analyze
     from pacjax.comparison import Comparison, compare
@@ -31,23 +31,20 @@ __all__ = [
 
 # Each name is imported on first use, so that `pacjax --help` need not wait for JAX.
 _HOMES = {
-    "Comparison": "comparison",
-    "NoAgreementError": "errors",
-    "Result": "result",
-    "VersionSpaceKernel": "mcmc",
-    "analyze": "analysis",
-    "compare": "comparison",
-    "load": "result",
-    "orthant": "_orthant",
+    "analysis": ["analyze"],
+    "comparison": ["Comparison", "compare"],
+    "errors": ["NoAgreementError"],
+    "mcmc": ["VersionSpaceKernel"],
+    "_orthant": ["orthant"],
+    "result": ["Result", "load"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"pacjax.{_HOMES[name]}"), name)
-    if name in __all__:
-        return importlib.import_module(f"pacjax.{name}")
-    raise AttributeError(f"module 'pacjax' has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module 'pacjax' has no attribute {name!r}")
+    paths = [f"pacjax.{home}:{name}" for home, names in _HOMES.items() if name in names]
+    return pkgutil.resolve_name(paths[0] if paths else f"pacjax.{name}:")
 
 
 def __dir__() -> list[str]:

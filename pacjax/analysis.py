@@ -11,7 +11,6 @@ import numpy as np
 from pacjax import devices
 from pacjax.certificate.certify import Origin, spend
 from pacjax.data.arrays import as_working, contradiction, fingerprint
-from pacjax.data.labels import is_usual_pair
 from pacjax.data.options import Options
 from pacjax.data.randomness import resample
 from pacjax.data.study import Study, make_study
@@ -25,8 +24,6 @@ from pacjax.result import Making, Result
 
 # When every run dies, more of the same plan are tried, up to this many times as many.
 _MAX_BATCHES = 3
-# A class with so few rows might well have been missing from another sample.
-_RARE = 2
 
 
 def analyze(
@@ -100,7 +97,7 @@ def analyze_study(prior: Any, study: Study, options: Options) -> Result:
         # Even a pilot that fails has told the user something about the sample.
         with _stating_the_cost_of_a_retry(NoAgreementError):
             limit, warnings = (None, ()) if soft_only else _first_limit(family, study, options)
-            warnings += _unknown_labels(study) + _rare_classes(study)
+            warnings += tuple(study.warnings())
             for plan in driver.plans(lineup, problem, events, limit):
                 origin = Origin(plan, plan.family or family, study, options, events, prior_bound)
                 with _stating_the_cost_of_a_retry(ValueError):
@@ -153,28 +150,3 @@ def _first_limit(
     if limit == 0:
         raise NoAgreementError(message)
     return None, (message,) * rounded
-
-
-def _unknown_labels(study: Study) -> tuple[str, ...]:
-    if study.test is None or study.classes is None or (study.test.index >= 0).all():
-        return ()
-    return (
-        f"{(study.test.index < 0).sum()} held-out rows have a label that is not among the classes, "
-        "and count as errors. List every label in classes.",
-    )
-
-
-def _rare_classes(study: Study) -> tuple[str, ...]:
-    """The list of classes is part of the prior, and is read from the sample unless it is given."""
-    if study.classes is None or study.classes_given or is_usual_pair(study.classes):
-        return ()
-    rare = {label: count for label, count in study.class_counts.items() if count <= _RARE}
-    if not rare:
-        return ()
-    shown = ", ".join(f"{label!r} has {count}" for label, count in list(rare.items())[:5])
-    return (
-        f"Of {len(study.classes)} classes, {len(rare)} had only a row or two ({shown}). The "
-        "classes are part of the prior but were read from these rows, so the bound assumes that "
-        "another sample would show the same ones. Mend a misspelt label; in Python, list every "
-        "possible label in classes=.",
-    )

@@ -45,11 +45,7 @@ class Comparison:
 
     def _words(self) -> tuple[str, pd.DataFrame, list[str]]:
         kinds = [result._draws.kind for result in self.results.values()]
-        cells, remarks = (
-            text.comparison_cells(self.table, kinds),
-            text.comparison_remarks(self.table, self.results),
-        )
-        return text.comparison_headline(self.table, self.delta), cells, remarks
+        return text.comparison_parts(self.table, self.results, self.delta, kinds)
 
     def __repr__(self) -> str:
         return text.comparison_report(*self._words())

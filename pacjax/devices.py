@@ -22,6 +22,7 @@ from threadpoolctl import ThreadpoolController
 T = TypeVar("T")
 U = TypeVar("U")
 
+_RUNS_PER_BATCH = 4
 _worker = threading.local()
 
 turn = threading.RLock()
@@ -83,7 +84,7 @@ one_blas_thread = _OneBlasThread()
 
 def runs_per_batch() -> int:
     """Runs to vectorise together. A CPU does better with one run to a core."""
-    return 1 if jax.default_backend() == "cpu" else 4
+    return 1 if jax.default_backend() == "cpu" else _RUNS_PER_BATCH
 
 
 def describe() -> str:
@@ -106,11 +107,6 @@ def spans(total: int, size: int) -> Iterator[slice]:
         yield slice(start, min(start + size, total))
 
 
-def _devices() -> list[Any]:
-    chosen = jax.config.jax_default_device
-    return [chosen] if chosen is not None else jax.local_devices()
-
-
 def map_here(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
     """``function`` of each item, on the default device, with a thread for each core."""
     return _map(function, items, [jax.config.jax_default_device])
@@ -118,8 +114,8 @@ def map_here(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
 
 def map_local(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
     """``function`` of each item, dealt out over this process's devices and cores."""
-    devices = _devices()
-    return _map(function, items, devices) if len(devices) > 1 else map_here(function, items)
+    many = jax.config.jax_default_device is None and jax.local_device_count() > 1
+    return _map(function, items, jax.local_devices()) if many else map_here(function, items)
 
 
 def _map(function: Callable[[T], U], items: Sequence[T], devices: list[Any]) -> list[U]:

@@ -10,31 +10,24 @@ from jax import Array
 from numpyro.infer.mcmc import MCMCKernel
 
 from pacjax import devices
-from pacjax.engines.anneal import frames
+from pacjax.engines.anneal import frames, moves
 from pacjax.engines.anneal.inspect import inspect
-from pacjax.engines.anneal.moves import (
-    Walkers,
-    coordinate_moves,
-    hamiltonian_move,
-    random_numbers,
-    walkers_at,
-)
 from pacjax.engines.anneal.potential import FULL_STRENGTH, Potential, Terrain, evaluate, force
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.result import Result
 
 _INSIDE = Potential(0.0, 1.0, math.inf)
-_NUM_STEPS = 20
-_ACCEPTANCE = 0.5
-_MAX_FITTED = 512
-_NUM_REFITS = 4
+_NUM_STEPS, _FIRST_STEP_SIZE, _ACCEPTANCE = 20, 0.1, 0.5
+# Warm-up moves ln step size with a gain of the first over the root of its count plus the second.
+_GAIN, _DELAY = 2, 10
+_MAX_FITTED, _NUM_REFITS = 512, 4
 
 
 class _Chain(NamedTuple):
     i: Array
     z: dict[str, Array]
     """The sites' values, under the name that NumPyro's kernels use."""
-    walkers: Walkers
+    walkers: moves.Walkers
     step_size: Array
     accept_prob: Array
     num_warmup: Array
@@ -82,14 +75,11 @@ class VersionSpaceKernel(MCMCKernel):
         nearest = float(np.median(np.abs(evaluate(terrain, jnp.asarray(z)).margins).min(axis=1)))
         self._steer = Potential(FULL_STRENGTH, 1 / nearest if nearest > 0 else 1.0, 0.0)
         smooth = slice(None) if terrain.smooth is None else terrain.smooth
-        positions, forces = (
-            z[:, smooth],
-            np.asarray(force(terrain, self._steer, jnp.asarray(z)))[:, smooth],
-        )
-        size = positions.shape[1]
+        forces = np.asarray(force(terrain, self._steer, jnp.asarray(z)))[:, smooth]
+        size = forces.shape[1]
         self._frame = frames.prior_frame(size, z.dtype)
         for _ in range(_NUM_REFITS if size and len(z) > frames.rank(size) else 0):
-            self._frame = frames.fit_frame(self._frame, positions, forces)
+            self._frame = frames.fit_frame(self._frame, z[:, smooth], forces)
 
     @property
     def sample_field(self) -> str:
@@ -112,8 +102,8 @@ class VersionSpaceKernel(MCMCKernel):
         key, pick = jax.random.split(key)
         place = jax.random.categorical(pick, jnp.where(allowed, self._log_counts, -jnp.inf))
         z = jnp.asarray(self._particles)[place][None]
-        step_size, zero = jnp.asarray(0.1, z.dtype), jnp.zeros((), z.dtype)
-        walkers = walkers_at(self._terrain, _INSIDE, z)
+        step_size, zero = jnp.asarray(_FIRST_STEP_SIZE, z.dtype), jnp.zeros((), z.dtype)
+        walkers = moves.walkers_at(self._terrain, _INSIDE, z)
         counts = jnp.zeros((), int), jnp.asarray(num_warmup)
         return _Chain(counts[0], self._values(z), walkers, step_size, zero, counts[1], key)
 
@@ -141,26 +131,18 @@ class VersionSpaceKernel(MCMCKernel):
         key, use = jax.random.split(state.rng_key)
         bits, chance = jax.random.bits(use, (2,), jnp.uint32), jnp.ones(1, dtype)
         if size := len(self._frame.mean):
-            walkers, chance = hamiltonian_move(
-                terrain,
-                _INSIDE,
-                self._steer,
-                self._frame,
-                state.step_size,
-                jnp.asarray(_NUM_STEPS),
-                walkers,
-                *random_numbers(bits, 1, size, dtype),
-            )
+            move = (self._steer, self._frame, state.step_size, jnp.asarray(_NUM_STEPS), walkers)
+            dice = moves.random_numbers(bits, 1, size, dtype)
+            walkers, chance = moves.hamiltonian_move(terrain, _INSIDE, *move, *dice)
         if terrain.flat is not None:
-            walkers = coordinate_moves(
+            walkers = moves.coordinate_moves(
                 terrain, _INSIDE, jnp.asarray(terrain.flat.size), walkers, bits
             )
-        gain = jnp.where(state.i < state.num_warmup, 2 / jnp.sqrt(state.i + 10), 0)
-        step_size = jnp.minimum(state.step_size * jnp.exp(gain * (chance[0] - _ACCEPTANCE)), 1.3)
+        gain = jnp.where(state.i < state.num_warmup, _GAIN / jnp.sqrt(state.i + _DELAY), 0)
+        step_size = state.step_size * jnp.exp(gain * (chance[0] - _ACCEPTANCE))
+        step_size = jnp.minimum(step_size, moves.MAX_STEP_SIZE).astype(dtype)
         values = self._values(walkers.particles.z)
-        return _Chain(
-            state.i + 1, values, walkers, step_size.astype(dtype), chance[0], state.num_warmup, key
-        )
+        return _Chain(state.i + 1, values, walkers, step_size, chance[0], state.num_warmup, key)
 
     def sample(self, state: _Chain, model_args: Any, model_kwargs: Any) -> _Chain:
         with devices.precision(self._particles.dtype):

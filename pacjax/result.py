@@ -27,9 +27,7 @@ from pacjax.storage.files import PathLike
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_NUM_CHECKED_DRAWS = 64
-_NUM_BOUNDARIES = 24
-_GRID_SIZE = 100
+_NUM_CHECKED_DRAWS, _NUM_BOUNDARIES, _GRID_SIZE = 64, 24, 100
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -77,11 +75,9 @@ class Result(Record):
 
     def quantile_bound(self, share: float) -> float:
         """A true loss that at most ``share`` of the ensemble exceeds, for every share at once."""
-        draws = self._draws
+        draws, share = self._draws, open_unit("share", share)
         worst = float(draws.stats["train_loss"][draws.counts > 0].max())
-        return draws.event.quantile(
-            open_unit("share", share), worst, draws.max_log_ratio, self.bound
-        )
+        return draws.event.quantile(share, worst, draws.max_log_ratio, self.bound)
 
     def _members(self, x: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         counts = self._draws.counts
@@ -211,16 +207,13 @@ class Making(NamedTuple):
         if draws.kind != "variational":  # independent draws have nothing to mix
             poor += diagnostics.check_spread(masses) + diagnostics.check_mixing(table, draws)
         warnings = [*self.warnings, *family.warnings(draws.particles, draws.counts), *poor]
+        warnings += diagnostics.check_counts(masses, evaluation)
         return Result(
             **vars(figures),
             target=text.name_target(plan.target, figures.num_certified, options.loss is not None),
             classes=study.classes,
             diagnostics=table,
-            warnings=(
-                *warnings,
-                *diagnostics.check_dead(masses),
-                *diagnostics.check_scores(evaluation),
-            ),
+            warnings=tuple(warnings),
             notes=study.notes + plan.notes,
             settings=self.settings,
             seconds=0.0,

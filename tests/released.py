@@ -98,6 +98,8 @@ CASES = {
     "loss": Case(priors.linear(), heights, 20, {"loss": distance}),
     "linear_table": Case(priors.linear(), table, 60),
     "rbf": Case(priors.rbf(), points, 8),
+    "frame": Case(priors.linear(), table, 40),
+    "process": Case(priors.nngp(), points, 6),
     "own_model": Case(PRIORS["own_model"], points, 16, {"method": "variational"}),
     "numpy_kernel": Case(PRIORS["numpy_kernel"], points, 3),
     "learned_kernel": Case(PRIORS["learned_kernel"], points, 11, {"prior_fraction": 0.75}),

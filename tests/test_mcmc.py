@@ -16,15 +16,16 @@ def result():
     return pacjax.analyze(priors.linear(intercept=False), np.eye(4), np.ones(4), effort=0.1)
 
 
-def explore(result, init_params=None, **options):
+def explore(result, init_params=None, num_samples=2000, **options):
     kernel = pacjax.VersionSpaceKernel(result)
-    mcmc = MCMC(kernel, num_warmup=200, num_samples=2000, progress_bar=False, **options)
+    mcmc = MCMC(kernel, num_warmup=200, num_samples=num_samples, progress_bar=False, **options)
     mcmc.run(jax.random.key(0), init_params=init_params)
     return mcmc.get_samples()
 
 
 def test_it_samples_the_prior_inside_the_version_space(result):
-    w = np.asarray(explore(result, {"w": result.samples["w"][5]})["w"])
+    """The mean square of 2,000 draws has a deviation of 0.05, so this allows five of its own."""
+    w = np.asarray(explore(result, {"w": result.samples["w"][5]}, 12_500)["w"])
     assert (w > 0).all()
     assert (w.mean(), (w**2).mean()) == pytest.approx((math.sqrt(2 / math.pi), 1), rel=0.1)
 

@@ -10,4 +10,4 @@ def test_every_fault_can_be_planted(monkeypatch):
     for fault in script.FAULTS.values():
         text = script.planted(fault)
         assert compile(text, fault.module, "exec")
-        assert Path(__file__).with_name(fault.tests).exists()
+        assert (Path(__file__).parent / fault.tests).exists()

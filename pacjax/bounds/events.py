@@ -63,6 +63,6 @@ class Events(NamedTuple):
 
 def best_temperature(train_loss: float, bound: float, num_rows: int) -> float:
     """Nats per unit of total loss at which the kl bound is stationary: ln[p(1−q)/(q(1−p))]."""
-    q = min(max(train_loss, 0.5 / num_rows), 1 - 1e-6)
+    q = min(max(train_loss, 0.5 / num_rows), 1 - 1e-6)  # no loss counts as half an error
     p = min(max(bound, q), 1 - 1e-7)
     return max(math.log(p * (1 - q) / (q * (1 - p))), 1e-4)

@@ -84,18 +84,9 @@ def certify(origin: Origin, runs: Sequence[Run]) -> Certificate | None:
     chains = _equal_weight_chains(log_weights + log_potential)
     run_kls = log_potential.ravel()[chains].mean(axis=1)
     run_kls -= ensemble.run_log_masses[np.isfinite(ensemble.run_log_masses)]
-    draws = Draws(
-        particles,
-        counts,
-        log_weights.ravel(),
-        chains,
-        stats,
-        np.stack([run.path for run in runs]),
-        event,
-        ensemble.max_log_ratio,
-        _bound_error(event, stats["train_loss"][chains].mean(axis=1), run_kls),
-        target.kind,
-    )
+    error = _bound_error(event, stats["train_loss"][chains].mean(axis=1), run_kls)
+    arrays = particles, counts, log_weights.ravel(), chains, stats, np.stack([r.path for r in runs])
+    draws = Draws(*arrays, event, ensemble.max_log_ratio, error, target.kind)
 
     train_loss = min(ensemble.mean(stats["train_loss"]), 1.0)
     implied = event.implied(train_loss, ensemble.kl)
@@ -104,15 +95,12 @@ def certify(origin: Origin, runs: Sequence[Run]) -> Certificate | None:
     if target.is_set:
         whole_set_bound = event.certificate(target.value / m, max(-ensemble.log_mass, 0.0))
     test_loss, test_bound, vote_test_loss = _held_out(origin, draws)
+    events = origin.events._asdict().items()
     figures = Figures(
         bound=bound,
         bounds=implied,
         delta=origin.options.delta,
-        delta_budget={
-            name: each.delta / origin.plan.num_choices
-            for name, each in origin.events._asdict().items()
-            if each.delta > 0
-        },
+        delta_budget={name: e.delta / origin.plan.num_choices for name, e in events if e.delta},
         vote_bound=None if custom_loss else min(2 * bound, 1.0),
         whole_set_bound=whole_set_bound,
         prior_bound=origin.prior_bound,

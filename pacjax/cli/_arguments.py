@@ -9,6 +9,7 @@ from pacjax import __version__
 from pacjax.engines.table import methods
 
 PRIOR_NAMES = ("linear", "mlp", "rbf", "rbf-short", "rbf-long", "nngp", "conv_gp")
+_HELD = 0.2
 
 
 class _Parser(argparse.ArgumentParser):
@@ -40,12 +41,14 @@ def _number(needed: str, fits: Callable[[Any], bool], kind: type = float) -> Cal
 
 
 _share = _number("a number between 0 and 1, such as 0.2", lambda value: 0 < value < 1)
+_fraction = _number("a share from 0 to below 1", lambda value: 0 <= value < 1)
+_effort = _number("a positive number", lambda value: 0 < value < math.inf)
+_seed = _number("a whole number, 0 or more", lambda value: value >= 0, int)
+_limit = _number("auto, best or a share from 0 to 1", lambda value: 0 <= value <= 1)
 
 
 def _tolerance(text: str) -> float | str:
-    if text in ("auto", "best"):
-        return text
-    return _number("auto, best or a share from 0 to 1", lambda value: 0 <= value <= 1)(text)
+    return text if text in ("auto", "best") else _limit(text)
 
 
 def _prior(text: str) -> str:
@@ -60,13 +63,9 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", required=True, metavar="COLUMN", help="the labels' column")
     held_out = parser.add_mutually_exclusive_group()
     held_out.add_argument("--test", metavar="FILE", help="held-out rows, with the same columns")
+    words = f"hold out this share of the rows, at random ({_HELD} if no share is given)"
     held_out.add_argument(
-        "--holdout",
-        type=_share,
-        nargs="?",
-        const=0.2,
-        metavar="SHARE",
-        help="hold out this share of the rows, at random (0.2 if no share is given)",
+        "--holdout", type=_share, nargs="?", const=_HELD, metavar="SHARE", help=words
     )
     add = parser.add_argument_group("reading (worked out from the file unless given)").add_argument
     add("--separator", metavar="CHARACTER", help="such as ';', tab or space")
@@ -75,48 +74,22 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     add("--sheet", metavar="NAME", help="of a workbook")
 
 
-def _add_analysis(parser: argparse.ArgumentParser, action: Any, default: str) -> None:
-    add = parser.add_argument_group("analysis").add_argument
-    add(
-        "--prior",
-        type=_prior,
-        action=action,
-        metavar="NAME",
-        help=f"{', '.join(PRIOR_NAMES)}, or FILE.py:NAME for your own ({default})",
-    )
-    add("--delta", type=_share, default=0.05, help="the chance that a certificate is wrong (0.05)")
-    add(
-        "--tolerance",
-        type=_tolerance,
-        default="auto",
-        help="the training error to allow: a share, 'best' for the tightest target, or 'auto' "
-        "for none if that is within reach (auto)",
-    )
-    add(
-        "--prior-fraction",
-        type=_number("a share from 0 to below 1", lambda value: 0 <= value < 1),
-        default=0.0,
-        metavar="SHARE",
-        help="learn the prior on this share of the rows, and certify the rest (0)",
-    )
-    add(
-        "--method",
-        choices=methods(),
-        default="auto",
-        help="the engine (auto, which goes by the prior)",
-    )
-    add(
-        "--effort",
-        type=_number("a positive number", lambda value: 0 < value < math.inf),
-        default=1.0,
-        help="scales the work (1)",
-    )
-    add(
-        "--seed",
-        type=_number("a whole number, 0 or more", lambda value: value >= 0, int),
-        default=0,
-        help="fixes the result; to keep the best of several, divide --delta among them (0)",
-    )
+def _add_analysis(parser: argparse.ArgumentParser, action: Any, priors: str) -> None:
+    group = parser.add_argument_group("analysis")
+
+    def add(flag: str, kind: Any, default: Any, words: str, **more: Any) -> None:
+        group.add_argument(flag, type=kind, default=default, help=f"{words} ({default})", **more)
+
+    words = f"{', '.join(PRIOR_NAMES)}, or FILE.py:NAME for your own ({priors})"
+    group.add_argument("--prior", type=_prior, action=action, metavar="NAME", help=words)
+    add("--delta", _share, 0.05, "the chance that a certificate is wrong")
+    words = "a share, 'best' for the tightest target, or 'auto' for none if that is within reach"
+    add("--tolerance", _tolerance, "auto", f"the training error to allow: {words}")
+    words = "learn the prior on this share of the rows, and certify the rest"
+    add("--prior-fraction", _fraction, 0.0, words, metavar="SHARE")
+    add("--method", str, "auto", "the engine; auto goes by the prior", choices=methods())
+    add("--effort", _effort, 1.0, "scales the work")
+    add("--seed", _seed, 0, "fixes the result; to keep the best of several, divide --delta")
 
 
 def _add_output(parser: argparse.ArgumentParser, saved: str = "the result, as netCDF") -> None:

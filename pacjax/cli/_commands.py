@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -11,9 +11,10 @@ import pacjax
 from pacjax.cli import _cache
 from pacjax.cli._arguments import PRIOR_NAMES
 from pacjax.cli._messages import with_flags
+from pacjax.cli._outputs import has_digits
 from pacjax.data.options import Options
 from pacjax.data.randomness import HOLDOUT, generator
-from pacjax.data.readers import Table, read_table
+from pacjax.data.readers import read_table
 from pacjax.data.study import MANY_VALUES, split_rows
 
 if TYPE_CHECKING:
@@ -24,8 +25,7 @@ _OPTIONS = ("delta", "tolerance", "method", "prior_fraction", "effort", "seed")
 _DEMO_ROWS = 200
 
 
-@dataclasses.dataclass(frozen=True)
-class _Data:
+class _Data(NamedTuple):
     x: Any
     y: np.ndarray
     test: tuple[Any, np.ndarray] | None
@@ -58,13 +58,6 @@ def _set_aside(arguments: argparse.Namespace, num_rows: int) -> np.ndarray:
     return rows[split_rows(len(rows), arguments.prior_fraction, True, arguments.seed)[0]]
 
 
-def _hold_out(table: Table, share: float, seed: int) -> _Data:
-    held, kept = _held_and_kept(len(table.y), share, seed)
-    x, x_test = (table.x.take(rows, axis=0) for rows in (kept, held))
-    note = f"Of the file's {len(table.y):,} rows, {len(held):,} drawn at random are held out."
-    return _Data(x, table.y[kept], (x_test, table.y[held]), kept, (*table.notes, note))
-
-
 def _read(arguments: argparse.Namespace) -> _Data:
     options = {name: getattr(arguments, name) for name in _READING}
     set_aside = functools.partial(_set_aside, arguments)
@@ -76,25 +69,31 @@ def _read(arguments: argparse.Namespace) -> _Data:
             f"{'s' * (num_values > 1)} in {len(table.y):,} rows, so it does not hold classes. "
             "Name the labels with --target, or group the values into a few classes."
         )
+    x, y, notes = table
+    test, kept = None, np.arange(len(y))
     if arguments.holdout is not None:
-        return _hold_out(table, arguments.holdout, arguments.seed)
-    test, notes = None, table.notes
-    if arguments.test is not None:
+        held, kept = _held_and_kept(len(y), arguments.holdout, arguments.seed)
+        notes += (f"Of the file's {len(y):,} rows, {len(held):,} drawn at random are held out.",)
+        (x, y), test = ((x.take(rows, axis=0), y[rows]) for rows in (kept, held))
+    elif arguments.test is not None:
         other = read_table(arguments.test, arguments.target, **options, like=table)
         test, notes = (other.x, other.y), notes + tuple(f"Test file: {n}" for n in other.notes)
-    return _Data(table.x, table.y, test, np.arange(len(table.y)), notes)
+    return _Data(x, y, test, kept, notes)
 
 
 def _demo() -> "Result":
-    from sklearn.datasets import load_digits
+    if has_digits():
+        from sklearn.datasets import load_digits
 
-    x, y = load_digits(return_X_y=True)
-    x, y = x[np.isin(y, (3, 8))] / 16, y[np.isin(y, (3, 8))]
+        x, y = load_digits(return_X_y=True)
+        x, y = x[np.isin(y, (3, 8))] / 16, y[np.isin(y, (3, 8))]
+    else:
+        x = generator(0).normal(size=(2 * _DEMO_ROWS, 5))
+        y = x.sum(axis=1) > 0
     test = x[_DEMO_ROWS:], y[_DEMO_ROWS:]
     _cache.enable()
-    return pacjax.analyze(
-        pacjax.priors.linear(), x[:_DEMO_ROWS], y[:_DEMO_ROWS], test=test, tolerance=0
-    )
+    prior = pacjax.priors.linear()
+    return pacjax.analyze(prior, x[:_DEMO_ROWS], y[:_DEMO_ROWS], test=test, tolerance=0)
 
 
 def _choose_priors(arguments: argparse.Namespace, data: _Data) -> dict[str, Any]:
@@ -130,8 +129,3 @@ def run(arguments: argparse.Namespace) -> "Result | Comparison":
     table = found.table.assign(error=found.table["error"].map(with_flags))
     results = {name: _in_flags(result) for name, result in found.results.items()}
     return dataclasses.replace(found, table=table, results=results)
-
-
-def check_any_succeeded(found: "Result | Comparison") -> None:
-    if isinstance(found, pacjax.Comparison) and not found.results:
-        raise ValueError("Every prior failed, for the reasons in the output; no file was written.")

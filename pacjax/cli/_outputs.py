@@ -1,6 +1,7 @@
 """What the command prints and writes."""
 
 import argparse
+import importlib.util
 import io
 import json
 import os
@@ -21,11 +22,18 @@ _FIGURES = (".png", ".svg", ".pdf")
 _NOT_NETCDF = (*_FIGURES, ".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".npz", ".json", ".py")
 # A cell that starts so is run as a formula. Some spreadsheets start a cell at any ; or tab.
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@])")
-_DEMO_TITLE = """\
-Handwritten digits, 3 against 8: scikit-learn's images of 8 x 8 pixels.
+_DIGITS = "Handwritten digits, 3 against 8: scikit-learn's images of 8 x 8 pixels."
+_POINTS = (
+    "Random points on two sides of a plane. With scikit-learn installed, the demo takes digits."
+)
+_DEMO = """
 The prior is a linear classifier with Gaussian weights. pacjax draws classifiers that get the
-first 200 images right, and bounds their error on new ones. The other 157 are held out as a check.
+first 200 examples right, and bounds their error on new ones. The others are held out as a check.
 """
+
+
+def has_digits() -> bool:
+    return importlib.util.find_spec("sklearn") is not None
 
 
 def _suffix(path: str) -> str:
@@ -112,7 +120,8 @@ def as_text(found: "Result | Comparison", arguments: argparse.Namespace) -> str:
     from pacjax.report import plain  # it imports pandas, which `check` need not wait for
 
     if not arguments.json:
-        return f"{_DEMO_TITLE}\n{found}" if arguments.command == "demo" else str(found)
+        title = f"{_DIGITS if has_digits() else _POINTS}{_DEMO}\n"
+        return f"{title if arguments.command == 'demo' else ''}{found}"
     if isinstance(found, pacjax.Comparison):
         data = plain.comparison_data(found.table, found.results, found.delta)
     else:

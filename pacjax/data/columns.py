@@ -7,11 +7,11 @@ from collections.abc import Iterable
 
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 # Measurements with a few stray cells: this share can be read, with more values than codes have.
-_MOST, _FEW_VALUES = 0.9, 10
+_MOST, FEW_VALUES = 0.9, 10
 
 
 def is_measured(readable_share: float, num_values: int) -> bool:
-    return readable_share == 1 or (readable_share >= _MOST and num_values > _FEW_VALUES)
+    return readable_share == 1 or (readable_share >= _MOST and num_values > FEW_VALUES)
 
 
 def iso_date(text: str) -> dt.datetime | None:

@@ -8,6 +8,7 @@ declaration; its list of categories is never read.
 
 import dataclasses
 import datetime as dt
+import json
 import math
 import re
 import unicodedata
@@ -103,11 +104,7 @@ class Encoder:
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain JSON data. Saved results hold it, so its keys and meaning are fixed."""
-        columns = [
-            {key: list(v) if isinstance(v, tuple) else v for key, v in vars(column).items()}
-            for column in self.columns
-        ]
-        return {"columns": columns, "notes": list(self.notes)}
+        return json.loads(json.dumps(dataclasses.asdict(self)))
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Encoder":

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pacjax.bounds.checks import closed_unit, count, open_unit, positive
+from pacjax.bounds.checks import closed_unit, count, number, open_unit, positive
 
 
 @dataclasses.dataclass
@@ -29,7 +29,10 @@ class Options:
         self.delta = open_unit("delta", self.delta)
         self.effort = positive("effort", self.effort)
         self.seed = count("seed", self.seed if np.ndim(self.seed) == 0 else "a JAX key", least=0)
-        self.progress = bool(self.progress)
+        self.progress, share = bool(self.progress), number("prior_fraction", self.prior_fraction)
+        if not 0 <= share < 1:
+            raise ValueError(f"prior_fraction must lie in [0, 1), but is {self.prior_fraction}.")
+        self.prior_fraction = share
         if not isinstance(self.tolerance, str):
             self.tolerance = closed_unit("tolerance", self.tolerance)
         elif self.tolerance not in ("auto", "best"):
@@ -59,13 +62,6 @@ class Options:
 
     def describe(self, method: str) -> dict[str, Any]:
         """As plain JSON data."""
-        return {
-            "tolerance": self.tolerance,
-            "method": method,
-            "custom_loss": self.loss is not None,
-            "prior_fraction": float(self.prior_fraction),
-            "effort": self.effort,
-            "seed": self.seed,
-            "progress": self.progress,
-            "num_priors": self.num_priors,
-        }
+        names = ("tolerance", "prior_fraction", "effort", "seed", "progress", "num_priors")
+        given = {name: getattr(self, name) for name in names}
+        return given | {"method": method, "custom_loss": self.loss is not None}

@@ -1,20 +1,22 @@
 """The user's data, checked, encoded, and split into the prior's rows and the certified ones."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pacjax.bounds.checks import number
 from pacjax.data.arrays import Rows, check_inputs, check_lengths
 from pacjax.data.encoder import Encoder, fit_encoder
-from pacjax.data.labels import check_labels, encode_labels, positions
+from pacjax.data.labels import check_labels, encode_labels, is_usual_pair, positions
 from pacjax.data.options import Options
 from pacjax.data.randomness import SPLIT, generator
 
 # More distinct values than this, in a float y or in most rows, are not taken for classes.
 MANY_VALUES = 20
+# A class with so few rows might well have been missing from another sample.
+_RARE = 2
 # A table sets aside one row in ten to fit its encoder, within these limits and at most half.
 _ONE_IN, _FEWEST_ASIDE, _MOST_ASIDE = 10, 20, 1000
 
@@ -78,6 +80,23 @@ class Study:
             "return one score per class and row, in the order of classes=, or one per row for two."
         )
 
+    def warnings(self) -> Iterator[str]:
+        if self.classes is None:
+            return
+        if self.test is not None and (num_unknown := (self.test.index < 0).sum()):
+            yield (
+                f"{num_unknown} held-out rows have a label that is not among the classes, and "
+                "count as errors. List every label in classes."
+            )
+        rare = [f"{label!r} has {n}" for label, n in self.class_counts.items() if n <= _RARE]
+        if rare and not (self.classes_given or is_usual_pair(self.classes)):
+            yield (
+                f"Of {len(self.classes)} classes, {len(rare)} had only a row or two "
+                f"({', '.join(rare[:5])}). The classes are part of the prior but were read from "
+                "these rows, so the bound assumes that another sample would show the same ones. "
+                "Mend a misspelt label; in Python, list every possible label in classes=."
+            )
+
     def _with_classes(self, classes: np.ndarray | None) -> "Study":
         """The same numeric labels, read as other classes or as real values."""
 
@@ -131,8 +150,6 @@ def split_rows(
 
 
 def _num_set_aside(num_rows: int, prior_fraction: float, is_table: bool) -> int:
-    if not 0 <= number("prior_fraction", prior_fraction) < 1:
-        raise ValueError(f"prior_fraction must lie in [0, 1), but is {prior_fraction}.")
     if prior_fraction > 0:
         size = round(prior_fraction * num_rows)
         if not 0 < size < num_rows:

@@ -18,9 +18,13 @@ from pacjax.data.study import Study
 from pacjax.families.losses import Loss
 
 NUM_CHECKED = 4
+# Rounding may move a score by this share of √eps of the scores' spread, and by that many floats.
+_SPREAD_SHARE, _NUM_FLOATS = 1 / 4, 8
 # Random ways to move the scores by their rounding, before two losses are taken to differ.
 _NUM_PATTERNS = 8
-_LOSS_SLACK = math.sqrt(np.finfo(np.float32).eps) / 4
+# The certificate rounds a sum of fractions upward, by up to this share and this much.
+_UPWARD_SHARE, _UPWARD = 1e-3, 1e-6
+_LOSS_SLACK = math.sqrt(np.finfo(np.float32).eps) * _SPREAD_SHARE
 FAULT = "If neither is so, this is a fault in pacjax."
 
 
@@ -41,7 +45,9 @@ def rounding(scores: np.ndarray, resolution: float) -> np.ndarray:
     """How far two sound ways to compute one draw's scores are expected to differ."""
     finite = np.where(np.isfinite(scores), scores, 0).astype(np.float64)
     typical = np.abs(finite - np.median(finite)).mean()
-    return math.sqrt(resolution) / 4 * typical + 8 * resolution * np.abs(finite)
+    return math.sqrt(resolution) * _SPREAD_SHARE * typical + _NUM_FLOATS * resolution * np.abs(
+        finite
+    )
 
 
 class LossGuard(NamedTuple):
@@ -84,11 +90,10 @@ class LossGuard(NamedTuple):
         for draw, used in zip(scores, losses, strict=True):
             slack = (rounding(draw, resolution).T + 2 * doubt).T
             low, high = np.ones(len(draw)), np.zeros(len(draw))
-            # The certificate rounds a sum of fractions upward, by up to this share.
-            allowed = 0 if self.loss is None else 1e-3 * used + 1e-6
+            allowed = 1e-12 + (0 if self.loss is None else _UPWARD_SHARE * used + _UPWARD)
             for values in self._losses_near(draw, rows, slack):
                 low, high = np.fmin(low, values), np.fmax(high, values)
-                if low.mean() - allowed - 1e-12 <= used <= high.mean() + allowed + 1e-12:
+                if low.mean() - allowed <= used <= high.mean() + allowed:
                     break
             else:
                 raise ValueError(

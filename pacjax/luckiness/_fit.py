@@ -9,6 +9,9 @@ from scipy import optimize, special
 from pacjax.luckiness._margin import gibbs_bound
 from pacjax.luckiness._space import Space, normalized_margins
 
+# Nats for a soft-margin error, each fit starting from the last; and a fit's most iterations.
+_PRICES, _MAX_ITERATIONS = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2), 200
+
 
 class HardFit(NamedTuple):
     coefficients: np.ndarray
@@ -76,15 +79,9 @@ def fit_soft_margin(space: Space, delta: float) -> np.ndarray:
 
     # The kl bound is the lower envelope of such trades between training loss and KL.
     mean, candidates = np.zeros(rows.shape[1]), []
-    for price in (0.1, 0.2, 0.4, 0.8, 1.6, 3.2):
+    for price in _PRICES:
         if mean.size:
-            mean = optimize.minimize(
-                objective,
-                mean,
-                args=(price,),
-                jac=True,
-                method="L-BFGS-B",
-                options={"maxiter": 200},
-            ).x
+            limit = {"maxiter": _MAX_ITERATIONS}
+            mean = optimize.minimize(objective, mean, (price,), "L-BFGS-B", True, options=limit).x
         candidates.append(space.coefficients(mean))
     return min(candidates, key=lambda c: gibbs_bound(normalized_margins(space, c), delta))

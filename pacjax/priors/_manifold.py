@@ -12,6 +12,8 @@ from pacjax.priors.kernels import Kernel, Params
 
 _MAX_DENSE_NODES = 2000
 _CHUNK_VALUES = 1 << 22
+# Certified rows that may be nodes by chance: this many, and that many times the expected number.
+_BY_CHANCE, _TIMES_EXPECTED = 5, 4
 
 
 def _links(x: np.ndarray, nodes: np.ndarray, num_neighbours: int) -> sparse.csr_array:
@@ -78,9 +80,8 @@ class Manifold(Kernel):
         num_shared = int((first[size:] < size).sum())
         # Independent rows meet the nodes about as often as the nodes meet each other.
         num_repeated = int((np.bincount(first[:size])[first[:size]] > 1).sum())
-        if num_shared > 5 + 4 * len(rows) * (num_repeated + 1) / size or (
-            num_shared == len(rows) >= 5 and num_repeated == 0
-        ):
+        allowed = _BY_CHANCE + _TIMES_EXPECTED * len(rows) * (num_repeated + 1) / size
+        if num_shared > allowed or (num_shared == len(rows) >= _BY_CHANCE and num_repeated == 0):
             raise ValueError(
                 f"{num_shared} of the {len(rows)} certified rows are among the unlabelled rows of "
                 "priors.manifold, so the prior depends on the sample. Build it from other rows."

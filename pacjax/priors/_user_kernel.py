@@ -112,13 +112,11 @@ class UserKernel(Kernel):
     def learnable(self, params: Params, features: np.ndarray) -> dict[str, tuple[Any, Any]]:
         with devices.host_float64():
             sites = self._form(features).sites
-        return {
-            name: (
-                np.array(params.get(name, site["value"]), np.float64),
-                site["kwargs"].get("constraint", constraints.real),
-            )
-            for name, site in sites.items()
+        values = {n: np.array(params.get(n, s["value"]), np.float64) for n, s in sites.items()}
+        limits = {
+            n: site["kwargs"].get("constraint", constraints.real) for n, site in sites.items()
         }
+        return {name: (values[name], limits[name]) for name in sites}
 
     def plainly(self, params: Params, features: np.ndarray) -> np.ndarray:
         with devices.host_float64():

@@ -52,12 +52,8 @@ class GaussianProcess:
 
     def with_learned(self, arrays: dict[str, np.ndarray]) -> "GaussianProcess":
         """This prior with the values of `learned`."""
-        anchors = unprefixed("anchor_", arrays)
-        return dataclasses.replace(
-            self,
-            params=unprefixed("param_", arrays),
-            anchors=Anchors(**anchors) if anchors else None,
-        )
+        params, held = unprefixed("param_", arrays), unprefixed("anchor_", arrays)
+        return dataclasses.replace(self, params=params, anchors=Anchors(**held) if held else None)
 
     def describe(self) -> tuple[dict[str, Any], dict[str, np.ndarray]] | None:
         """Plain JSON and arrays for `rebuild`, or None if the kernel is the user's own."""
@@ -121,10 +117,8 @@ def nngp(
 
     Each layer's weights have variance ``weight_var``/fan-in, and its biases ``bias_var``.
     """
-    params = {
-        "weight_var": positive("weight_var", weight_var),
-        "bias_var": _variance("bias_var", bias_var),
-    }
+    weight_var, bias_var = positive("weight_var", weight_var), _variance("bias_var", bias_var)
+    params = {"weight_var": weight_var, "bias_var": bias_var}
     return GaussianProcess(Nngp(count("depth", depth, 0)), params, noise)
 
 
@@ -170,9 +164,7 @@ def manifold(
             f"unlabelled has {num_distinct} distinct rows, too few for {num_neighbours} neighbours "
             "each. Pass more rows, or lower num_neighbours."
         )
-    params = {
-        "lengthscale": positive("lengthscale", lengthscale),
-        "smoothness": positive("smoothness", smoothness),
-    }
+    given = {"lengthscale": lengthscale, "smoothness": smoothness}
+    params = {name: positive(name, value) for name, value in given.items()}
     num_modes = min(count("num_modes", num_modes, 2), len(nodes))
     return GaussianProcess(Manifold.of(nodes, num_neighbours, num_modes), params, noise)

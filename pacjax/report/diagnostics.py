@@ -12,18 +12,12 @@ from pacjax.errors import RETRY
 from pacjax.families.base import Evaluation
 
 _COLUMNS = ["mean", "sd", "mcse_mean", "ess_bulk", "ess_tail", "r_hat"]
-_MAX_R_HAT = 1.1
-_MIN_ESS = 50
-_MAX_RUN_SPREAD = 1.0
-_MAX_RUN_SHARE = 0.8
+_MAX_R_HAT, _MIN_ESS, _MAX_RUN_SPREAD, _MAX_RUN_SHARE = 1.1, 50, 1.0, 0.8
+# A variable is frozen with at most this many values a run, and that share of all the draws.
+_FROZEN_VALUES, _FROZEN_SHARE = 2, 1 / 8
 # A training loss added for rounding that is worth a warning.
 _NOTABLE_DOUBT = 1e-3
 _REMEDY = "The bound still holds. result.extend() adds runs at no cost in delta"
-
-
-def _count_distinct(values: np.ndarray) -> np.ndarray:
-    """Along the first axis."""
-    return 1 + (np.diff(np.sort(values, axis=0), axis=0) != 0).sum(axis=0)
 
 
 def summarise(draws: Draws) -> pd.DataFrame:
@@ -51,14 +45,6 @@ def summarise(draws: Draws) -> pd.DataFrame:
     return pd.DataFrame.from_dict(table, orient="index", columns=_COLUMNS)
 
 
-def check_dead(run_log_masses: np.ndarray) -> list[str]:
-    num_dead = int(np.isneginf(run_log_masses).sum())
-    return [
-        f"{num_dead} of {len(run_log_masses)} runs ended with no particle in the target. They are "
-        f"counted, which loosens the bound. {_REMEDY}."
-    ] * bool(num_dead)
-
-
 def check_spread(run_log_masses: np.ndarray) -> list[str]:
     live, found = run_log_masses[np.isfinite(run_log_masses)], []
     if len(live) > 1 and (spread := live.std(ddof=1)) > _MAX_RUN_SPREAD:
@@ -83,8 +69,10 @@ def check_mixing(table: pd.DataFrame, draws: Draws) -> list[str]:
             f"ESS down to {poor['ess_bulk'].min():.0f}, so the draws may not represent the target. "
             f"{_REMEDY}; more effort lengthens each. {RETRY}"
         )
-    distinct = _count_distinct(draws.particles[draws.chains.ravel()])
-    if (frozen := distinct <= min(2 * len(draws.chains), draws.chains.size / 8)).any():
+    ordered = np.sort(draws.particles[draws.chains.ravel()], axis=0)
+    distinct = 1 + (np.diff(ordered, axis=0) != 0).sum(axis=0)
+    most = min(_FROZEN_VALUES * len(draws.chains), _FROZEN_SHARE * draws.chains.size)
+    if (frozen := distinct <= most).any():
         found.append(
             f"Poor mixing: {frozen.sum()} of the prior's {len(frozen)} random variables are "
             f"frozen, with as few as {distinct.min()} distinct values in {draws.chains.size} "
@@ -93,7 +81,13 @@ def check_mixing(table: pd.DataFrame, draws: Draws) -> list[str]:
     return found
 
 
-def check_scores(found: Evaluation) -> Iterator[str]:
+def check_counts(run_log_masses: np.ndarray, found: Evaluation) -> Iterator[str]:
+    """Of dead runs, and of scores that are not finite or in doubt."""
+    if num_dead := int(np.isneginf(run_log_masses).sum()):
+        yield (
+            f"{num_dead} of {len(run_log_masses)} runs ended with no particle in the target. They "
+            f"are counted, which loosens the bound. {_REMEDY}."
+        )
     if found.num_non_finite:
         yield (
             f"{found.num_non_finite:,} scores were NaN or infinite; a NaN counts as the worst "

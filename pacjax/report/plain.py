@@ -1,7 +1,7 @@
 """Results as strict JSON data, keyed by their attribute names."""
 
 import dataclasses
-import math
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,19 +11,15 @@ import pandas as pd
 from pacjax.certificate.record import Record
 
 
+def _convert(value: Any) -> Any:
+    if isinstance(value, pd.DataFrame):
+        return {str(name): row for name, row in value.to_dict("index").items()}
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+
+
 def _plain(value: Any) -> Any:
     """JSON has no NaN or infinity, so those become null."""
-    if isinstance(value, pd.DataFrame):
-        return _plain(value.to_dict("index"))
-    if isinstance(value, np.ndarray | np.generic):
-        return _plain(value.tolist())
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    return value if isinstance(value, str | int | None) else str(value)
+    return json.loads(json.dumps(value, default=_convert), parse_constant=lambda _: None)
 
 
 def result_data(record: Record) -> dict[str, Any]:

@@ -116,14 +116,17 @@ def report(record: Record, kind: str) -> str:
     return "\n".join(lines)
 
 
-def comparison_headline(table: pd.DataFrame, delta: float) -> str:
-    return (
+def comparison_parts(
+    table: pd.DataFrame, results: Mapping[Any, Record], delta: float, kinds: list[str]
+) -> tuple[str, pd.DataFrame, list[str]]:
+    """A headline, cells and remarks. ``kinds`` are those of the results' targets."""
+    head = (
         f"Certificates for {len(table)} priors, all true at once with probability {1 - delta:.10g}"
     )
+    return head, _cells(table, kinds) if results else pd.DataFrame(), _remarks(table, results)
 
 
-def comparison_cells(table: pd.DataFrame, kinds: list[str]) -> pd.DataFrame:
-    """The priors that gave a result, as text. ``kinds`` are those of their targets."""
+def _cells(table: pd.DataFrame, kinds: list[str]) -> pd.DataFrame:
     done = table[table["error"] == ""]
     shown = {
         "bound": done["bound"].map(upward) + done["tied_with"].map(lambda t: "~" if t else " "),
@@ -139,12 +142,9 @@ def comparison_cells(table: pd.DataFrame, kinds: list[str]) -> pd.DataFrame:
     return pd.DataFrame(shown, index=done.index).rename_axis(None)
 
 
-def comparison_remarks(table: pd.DataFrame, results: Mapping[Any, Record]) -> list[str]:
-    remarks = [
-        f"~ {name} is within Monte Carlo error of {others}."
-        for name, others in table["tied_with"].items()
-        if others
-    ]
+def _remarks(table: pd.DataFrame, results: Mapping[Any, Record]) -> list[str]:
+    ties = table["tied_with"].items()
+    remarks = [f"~ {name} is within Monte Carlo error of {rest}." for name, rest in ties if rest]
     remarks += [f"{name} failed. {why}" for name, why in table["error"].items() if why]
     remarks += [f"{name}: {w}" for name, result in results.items() for w in result.warnings]
     notes = [result.notes for result in results.values()]

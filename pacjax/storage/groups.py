@@ -36,9 +36,8 @@ def arviz_groups(record: Record, draws: Draws, sites: Arrays) -> dict[str, Any]:
     def by_chain(arrays: Arrays, **attrs: Any) -> Any:
         group = make_group({n: a[draws.chains] for n, a in arrays.items()}, ("chain", "draw"))
         attrs |= {"inference_library": "pacjax", "inference_library_version": __version__}
-        return group.assign_coords({d: np.arange(n) for d, n in group.sizes.items()}).assign_attrs(
-            attrs
-        )
+        coords = {dim: np.arange(size) for dim, size in group.sizes.items()}
+        return group.assign_coords(coords).assign_attrs(attrs)
 
     figures = {name: getattr(record, name) for name in ("bound", "delta", "target", "log_mass")}
     return {"posterior": by_chain(sites, **figures), "sample_stats": by_chain(draws.stats)}

@@ -78,22 +78,15 @@ def _unchained(draws: Draws) -> np.ndarray:
 def save(path: PathLike, saved: Saved) -> None:
     record, draws, sites, features, (kind, ready, arrays), versions = saved
     encoder = features.encoder and features.encoder.to_dict()
-    header = {
+    prior = {"kind": kind, "ready": ready, "row_shape": features.row_shape, "encoder": encoder}
+    header: dict[str, Any] = {
         "record": _pack_record(record),
-        "event": draws.event._asdict(),
-        "max_log_ratio": draws.max_log_ratio,
-        "bound_se": draws.bound_se,
-        "sites": list(sites),
-        "stats": list(draws.stats),
-        "predictor": {
-            "kind": kind,
-            "ready": ready,
-            "row_shape": features.row_shape,
-            "encoder": encoder,
-        },
-        "predictor_arrays": list(arrays),
+        "predictor": prior,
         "versions": versions,
     }
+    header |= {"max_log_ratio": draws.max_log_ratio, "bound_se": draws.bound_se}
+    header |= {"sites": [*sites], "stats": [*draws.stats], "predictor_arrays": [*arrays]}
+    header["event"] = draws.event._asdict()
     rest = _unchained(draws)
     groups = arviz_groups(record, draws, sites) | {
         "pacjax_draws": make_group({name: getattr(draws, name) for name in format1.DRAWS}),

@@ -12,8 +12,8 @@ import pytest
 import pacjax
 from pacjax.cli import _priors, main
 from pacjax.cli._messages import with_flags
+from pacjax.data import readers
 from pacjax.data.encoder import fit_encoder
-from pacjax.data.readers import _read
 
 QUICK = "t.csv --target label --effort 0.1"
 
@@ -96,8 +96,8 @@ def test_holdout_rows_are_random_and_not_certified(run):
 
 @pytest.mark.parametrize("more", ["", "--holdout 0.25 --seed 2", "--prior-fraction 0.4"])
 def test_the_rows_that_type_the_columns_are_not_certified(run, more, monkeypatch):
-    seen, shape_by = [], _read.shape_by
-    monkeypatch.setattr(_read, "shape_by", lambda *args: seen.append(args[0]) or shape_by(*args))
+    seen, shape_by = [], readers.shape_by
+    monkeypatch.setattr(readers, "shape_by", lambda *args: seen.append(args[0]) or shape_by(*args))
     monkeypatch.setattr(
         "pacjax.data.study.fit_encoder",
         lambda x: seen.append(x["ID"].to_numpy()) or fit_encoder(x),
@@ -189,6 +189,7 @@ def test_a_mistake_gives_one_message(run, line, status, message):
         ("\nimport no_such_module", "p.py, line 2: ModuleNotFoundError"),
         ("def f(x):\n    return w", "p.py, line 2: NameError"),
         ("def f(x):\n    if x[0, 0]: pass", "p.py, line 2: ValueError: JAX cannot trace"),
+        ("exec('(')", "<string>, line 1: SyntaxError"),
         ("f = 3", "no prior called 'f'"),
         ("raise SystemExit(0)", "exits when it is imported"),
     ],
@@ -198,6 +199,17 @@ def test_a_fault_in_the_users_prior_is_placed(run, source, message):
     status, out, err = run(f"analyze {QUICK} --prior p.py:f")
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert message in err
+
+
+def test_a_prior_file_may_define_a_dataclass_that_reads_its_globals(run):
+    Path("p.py").write_text(
+        "from __future__ import annotations\nimport dataclasses, numpyro\nSHIFT = 1.0\n"
+        "LAW = numpyro.distributions.Normal()\n"
+        "@dataclasses.dataclass\nclass Model:\n    column: int\n    def __call__(self, x):\n"
+        "        return x[:, self.column] + SHIFT * numpyro.sample('b', LAW)\n"
+        "f = Model(0)"
+    )
+    assert run(f"analyze {QUICK} --prior p.py:f")[0] == 0
 
 
 def test_rows_are_named_as_they_stand_in_the_file(run):
@@ -210,3 +222,9 @@ def test_rows_are_named_as_they_stand_in_the_file(run):
     assert with_flags('pass tolerance=0.1 or tolerance="auto".') == (
         "pass --tolerance 0.1 or --tolerance auto."
     )
+
+
+def test_the_demo_needs_no_scikit_learn(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sklearn", None)
+    status, out, _ = run("demo")
+    assert (status, "With scikit-learn installed" in out, "on 200 rows" in out) == (0, True, True)

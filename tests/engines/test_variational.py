@@ -23,11 +23,11 @@ from pacjax.data.randomness import CENTRE, generator
 from pacjax.engines.contract import Goal
 from pacjax.engines.driver import make_runs
 from pacjax.engines.variational import Variational
-from pacjax.engines.variational.draws import Gaussian
+from pacjax.engines.variational.fit import Gaussian
 from pacjax.engines.variational.grid import SCALES
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.model.hypotheses import compile_model
-from pacjax.families.model.training import survey
+from pacjax.families.model.training.survey import survey
 
 PLANE = priors.linear(intercept=False)
 X, Y, _ = datasets.teacher(256, 2)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from pacjax.certificate.record import Draws
+from pacjax.families.base import Evaluation
 from pacjax.report import diagnostics
 
 
@@ -45,8 +46,8 @@ def test_a_frozen_weight_fails(rng):
 
 
 def test_runs_that_disagree_or_die_are_named():
-    for check in (diagnostics.check_dead, diagnostics.check_spread):
-        assert not check(np.array([-5.0, -5.2, -4.9]))
+    masses, clean = np.array([-5.0, -5.2, -4.9]), Evaluation(None, None, 0)
+    assert not [*diagnostics.check_counts(masses, clean), *diagnostics.check_spread(masses)]
     masses = np.array([-5.0, -11, -15, -np.inf])
-    (dead,), (apart,) = diagnostics.check_dead(masses), diagnostics.check_spread(masses)
+    (dead,), (apart,) = diagnostics.check_counts(masses, clean), diagnostics.check_spread(masses)
     assert "1 of 4 runs" in dead and "one run dominates" in apart and "extend" in apart

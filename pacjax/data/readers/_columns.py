@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pacjax.data.columns import is_measured
+from pacjax.data.columns import FEW_VALUES, is_measured
 from pacjax.data.readers._cells import (
     CURRENCY,
     MISSING,
@@ -17,6 +17,8 @@ from pacjax.data.readers._cells import (
 )
 from pacjax.data.readers._names import tidy
 from pacjax.data.readers._records import Cell, Cells, Source
+
+_SAMPLE_SIZE = 500
 
 
 class _Kind(NamedTuple):
@@ -36,7 +38,7 @@ KINDS = {
 }
 
 
-class _Readings(NamedTuple):
+class _Parsed(NamedTuple):
     """A column's values under each convention that can read all of it."""
 
     kind: str
@@ -82,11 +84,11 @@ def interpret(
 
 def _readings(
     source: Source, name: str, decimal: str | None, wanted: str | None, notes: list[str]
-) -> _Readings:
+) -> _Parsed:
     cells: Cells = source.columns[name]
     if isinstance(cells, np.ndarray):
         if wanted in (None, kind_of(cells.dtype)):
-            return _Readings("stored", {"": cells})
+            return _Parsed("stored", {"": cells})
         cells = as_cells(cells)
         source = source._replace(columns={name: cells})
     distinct = dict.fromkeys(cells)
@@ -95,7 +97,7 @@ def _readings(
     if errors := sorted(cell for cell in blanks if is_among(cell, SPREADSHEET_ERRORS)):
         notes.append(f"In column {name!r}, the spreadsheet error {errors[0]} counts as missing.")
     if wanted == "text" or not (filled or wanted or all(is_among(c, MISSING) for c in blanks)):
-        return _Readings("text", {"": as_text(cells)})
+        return _Parsed("text", {"": as_text(cells)})
 
     kinds = {key: kind for key, kind in KINDS.items() if wanted in (None, key)}
     if decimal and "number" in kinds:
@@ -109,11 +111,11 @@ def _readings(
             signs = set(CURRENCY.findall("".join(c for c in filled if isinstance(c, str))))
             if len(signs) > 1:
                 raise ValueError(f"Column {name!r} mixes {' and '.join(sorted(signs))}. Use one.")
-            return _Readings(key, values)
+            return _Parsed(key, values)
     present = [cell for cell in cells if cell not in blanks]
     for key in kinds:
         _refuse_strays(source, name, present, key, decimal, required=wanted is not None)
-    return _Readings("text", {"": as_text(cells)})
+    return _Parsed("text", {"": as_text(cells)})
 
 
 def _read_all(kind: _Kind, cells: list[Cell], convention: str) -> dict[Cell, Any] | None:
@@ -130,7 +132,7 @@ def _refuse_strays(
 ) -> None:
     """Refuse a column of measurements with a few other cells, rather than call it text."""
     kind = KINDS[key]
-    sample = present[:: max(1, len(present) // 500)]
+    sample = present[:: max(1, len(present) // _SAMPLE_SIZE)]
     readable = {c: [x for x in sample if kind.read(x, c) is not None] for c in kind.conventions}
     either = set().union(*readable.values())
     share = sum(cell in either for cell in sample) / len(sample)
@@ -142,7 +144,7 @@ def _refuse_strays(
         problem = f"which is not written like the other {key}s. Write them all one way"
         if decimal and key == "number":
             problem = f"which does not fit --decimal {decimal} as given. Change one or the other"
-    elif not required and len(either) <= 10:
+    elif not required and len(either) <= FEW_VALUES:
         return
     else:
         where = "the training table has" if required else "the column otherwise holds"
@@ -162,7 +164,7 @@ def as_text(cells: Sequence[Cell]) -> np.ndarray:
     return np.array([table[cell] for cell in cells], dtype=object)
 
 
-def _settle(source: Source, name: str, readings: _Readings, convention: str | None) -> np.ndarray:
+def _settle(source: Source, name: str, readings: _Parsed, convention: str | None) -> np.ndarray:
     first, *others = readings.values.values()
     if not others or not (differs := (first != others[0]) & ~np.isnan(first)).any():
         return first

@@ -14,7 +14,7 @@ from pacjax.data.readers._layout import HEAD, arrange, mentions
 from pacjax.data.readers._limits import check_shape
 from pacjax.data.readers._records import Row, Source
 
-_SEPARATORS = ",;\t|"
+_SEPARATORS, _SNIFFED_CHARACTERS = ",;\t|", 4_000_000
 _SEPARATOR_NAMES = {"tab": "\t", r"\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 
 
@@ -25,7 +25,7 @@ def read_delimited(
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").rstrip("\n\x1a")
     if hint := re.match(r'"?sep=(.)"?\n', text):  # Excel's
         separator, text = separator or hint[1], text[hint.end() - 1 :]
-    start = text[:4_000_000]
+    start = text[:_SNIFFED_CHARACTERS]
     if separator is None:
         separator = max(_SEPARATORS, key=lambda candidate: _fit(start, candidate, target))
     separator = _SEPARATOR_NAMES.get(separator, separator)

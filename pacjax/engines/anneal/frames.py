@@ -5,8 +5,14 @@ import numpy as np
 from pacjax.engines.anneal.moves import Frame
 
 # Up to this many dimensions a frame is a full covariance; above, only its stiffest directions.
-_MAX_DENSE = 256
-_RANK = 96
+_MAX_DENSE, _RANK = 256, 96
+# Samples for a fit: this many for each direction, and at least the second. The previous frame
+# counts for one sample a direction, and the third.
+_SAMPLES_EACH, _FEWEST_SAMPLES, _INERTIA = 3, 16, 8
+# Forces are cut to a multiple of this quantile, or one particle deep in a wall would set the frame.
+_USUAL_FORCE, _MOST_FORCE = 0.9, 3
+# A low-rank frame's least scale, which cancellation would spoil; and any frame's largest.
+_LEAST_SCALE, _MOST_SCALE = 3e-3, 2.0
 
 
 def rank(num_dims: int) -> int:
@@ -14,14 +20,12 @@ def rank(num_dims: int) -> int:
 
 
 def num_samples_wanted(num_dims: int) -> int:
-    return 3 * rank(num_dims)
+    return max(_SAMPLES_EACH * rank(num_dims), _FEWEST_SAMPLES)
 
 
 def prior_frame(num_dims: int, dtype: np.dtype) -> Frame:
-    size = rank(num_dims)
-    return Frame(
-        np.zeros(num_dims, dtype), np.eye(num_dims, size, dtype=dtype), np.ones(size, dtype)
-    )
+    basis = np.eye(num_dims, rank(num_dims), dtype=dtype)
+    return Frame(np.zeros(num_dims, dtype), basis, np.ones(len(basis.T), dtype))
 
 
 def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
@@ -38,9 +42,9 @@ def fit_frame(previous: Frame, positions: np.ndarray, forces: np.ndarray) -> Fra
     dtype, (num_samples, num_dims) = positions.dtype, positions.shape
     size = rank(num_dims)
     positions, forces = positions.astype(np.float64), forces.astype(np.float64)
-    # One particle deep in a wall would otherwise set the frame alone.
     lengths = np.linalg.norm(forces @ previous.basis * previous.scales, axis=1) + 1e-300
-    forces *= np.minimum(1, (3 * np.quantile(lengths, 0.9) + 3) / lengths)[:, None]
+    most = _MOST_FORCE * np.quantile(lengths, _USUAL_FORCE) + _MOST_FORCE
+    forces *= np.minimum(1, most / lengths)[:, None]
     mean = positions.mean(axis=0)
     offsets, gradients = positions - mean, positions + forces
     gradients -= gradients.mean(axis=0)
@@ -57,7 +61,7 @@ def fit_frame(previous: Frame, positions: np.ndarray, forces: np.ndarray) -> Fra
         basis, scales = basis @ turn, np.sqrt(np.maximum(variances, 1e-12))
 
     # In the previous frame's units, where both matrices are near the identity.
-    trust = num_samples / (num_samples + size + 8)
+    trust = num_samples / (num_samples + size + _INERTIA)
 
     def shrunk(samples: np.ndarray) -> np.ndarray:
         return trust * samples.T @ samples / num_samples + (1 - trust) * np.eye(size)
@@ -68,7 +72,5 @@ def fit_frame(previous: Frame, positions: np.ndarray, forces: np.ndarray) -> Fra
     turn, new_scales, _ = np.linalg.svd(scales[:, None] * factor)
     # Orthonormal to rounding, however many frames came before: the moves' validity needs it.
     new_basis = np.linalg.qr(basis @ turn)[0]
-    least = np.finfo(dtype).eps * 10 if size == num_dims else 3e-3
-    return Frame(
-        mean.astype(dtype), new_basis.astype(dtype), np.clip(new_scales, least, 2.0).astype(dtype)
-    )
+    least = np.finfo(dtype).eps * 10 if size == num_dims else _LEAST_SCALE
+    return Frame(*(a.astype(dtype) for a in (mean, new_basis, new_scales.clip(least, _MOST_SCALE))))

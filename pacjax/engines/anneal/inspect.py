@@ -43,10 +43,7 @@ def _look(terrain: Terrain, z: Array, mix: Array) -> tuple[Array, ...]:
 def inspect(terrain: Terrain, seed: int) -> Inspection:
     dtype, rng = terrain.hypotheses.dtype, generator(seed, PILOT)
     shape = (_NUM_DRAWS, terrain.hypotheses.num_noise)
-    z, mix = (
-        rng.normal(size=shape).astype(dtype),
-        rng.normal(size=len(terrain.rows.x)).astype(dtype),
-    )
+    z, mix = (rng.normal(size=size).astype(dtype) for size in (shape, len(terrain.rows.x)))
     gaps, losses, num_non_finite, by_margin, by_loss = jax.device_get(_look(terrain, z, mix))
     check_finite(num_non_finite, gaps.size, _NUM_DRAWS)
     check_loss_range(float(losses.min()), float(losses.max()))

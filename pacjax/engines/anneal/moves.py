@@ -8,6 +8,14 @@ from jax import Array
 
 from pacjax.engines.anneal.potential import Particles, Potential, Terrain, energy, evaluate, force
 
+# An angle: a step of π/2 would already forget where it began.
+MAX_STEP_SIZE = 1.3
+# Steps vary from this share of their size over that range. That breaks periodic orbits, and lets a
+# particle in a tight corner get out.
+_SHORTEST, _RANGE = 0.5, 0.9
+# The finest nudge of a flat coordinate is e to minus half of this.
+_NUDGE_RANGE = 10
+
 
 class Frame(NamedTuple):
     """A Gaussian near the target, whose dynamics the moves follow exactly.
@@ -79,8 +87,7 @@ def hamiltonian_move(
     """HMC that rotates about the frame, is kicked by ``steer`` and accepts on ``potential``."""
     z, smooth = walkers.particles.z, terrain.smooth
     start = z if smooth is None else z[:, smooth]
-    # Varied steps break periodic orbits, and let a particle in a tight corner get out.
-    angle = step_size * (0.5 + 0.9 * dice[0, :, None])
+    angle = step_size * (_SHORTEST + _RANGE * dice[0, :, None])
     cos, sin = jnp.cos(angle / 2), jnp.sin(angle / 2)
 
     def rotate(offset: Array, velocity: Array) -> tuple[Array, Array]:
@@ -115,7 +122,7 @@ def coordinate_moves(
     def move(i: Array, walkers: Walkers) -> Walkers:
         noise, (place, scale, dice) = random_numbers(subkey(key, 0, i), size, 1, dtype)
         columns = jnp.take(terrain.flat, (place * len(terrain.flat)).astype(int), mode="clip")
-        angle = jnp.pi / 2 * jnp.exp(jnp.minimum(10 * (0.5 - scale), 0))
+        angle = jnp.pi / 2 * jnp.exp(jnp.minimum(_NUDGE_RANGE * (0.5 - scale), 0))
         z, every = walkers.particles.z, jnp.arange(size)
         z = z.at[every, columns].set(
             jnp.cos(angle) * z[every, columns] + jnp.sin(angle) * noise[:, 0]

@@ -3,6 +3,7 @@
 It walks from the prior toward a target and writes down each leg that it took.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -16,32 +17,33 @@ from scipy import special
 from pacjax import devices
 from pacjax.data.randomness import PILOT, key
 from pacjax.engines.anneal import frames
-from pacjax.engines.anneal.potential import (
-    FULL_STRENGTH,
-    Particles,
-    Potential,
-    Terrain,
-    force,
-    hinge_slope,
-    row_energy,
-)
+from pacjax.engines.anneal import potential as potentials
+from pacjax.engines.anneal.moves import MAX_STEP_SIZE
+from pacjax.engines.anneal.potential import FULL_STRENGTH, Potential, Terrain
 from pacjax.engines.anneal.run import Leg, Population, advance, start
 from pacjax.engines.anneal.work import Work
 from pacjax.progress import Tick
 
-MAX_LEGS = 1500
-_NUM_ISLANDS = 2
-_LEG_ESS = 0.5
-# Sharpening stops when reweighting alone would keep this share of the particles; the last steps
-# blend in the exact potential, until it would keep the second share.
-NEAR_ESS = 0.4
-ARRIVED_ESS = 0.9
-_ACCEPTANCE = 0.7
-_TRAJECTORY = 1.5
-_MAX_STEPS = 10
+_MAX_LEGS, _NUM_ISLANDS = 1500, 2
+# A leg keeps this share of the particles. Its ln t is sought down to the second, to the third.
+_LEG_ESS, _SHORTEST_LEG, _LEG_TOLERANCE = 0.5, -60.0, 0.05
+# Sharpening stops when reweighting alone would keep the first share of the particles; the last
+# steps blend in the exact potential, until it would keep the second.
+_NEAR_ESS, _ARRIVED_ESS = 0.4, 0.9
+# Against a rough exact potential, short steps buy acceptance and no distance: hence the second.
+_ACCEPTANCE, _STEERED_ACCEPTANCE = 0.7, 0.5
+# ln step size follows the acceptance with this gain, and is halved too under that rate.
+_GAIN, _STUCK = 0.9, 0.1
+_TRAJECTORY, _MAX_STEPS = 1.5, 10
 # Each unit by which the spread of ln score size passes the first earns the second in ln sharpness.
-_STEADY_SIZE, _SMALL_SCORES, _MOST_EXTRA = 0.25, 6.0, 4.0
-_GAIN = 0.9
+_STEADY_SIZE, _SMALL_SCORES, _LEAST_EXTRA, _MOST_EXTRA = 0.25, 6.0, 0.2, 4.0
+# Toward a set: shares of the strength with the prices that go with them; then a share at a price
+# that is safe, by this many nats above the set's KL.
+_FADING, _LAST_SHARE, _SAFETY = ((0.7, 1.5), (0.45, 4.0)), 0.15, 6
+# Sharpening is idle under this change of energy for a unit of ln sharpness. Discrete sites get the
+# second, since they can hold a margin at exactly zero, which no sharpness will mend.
+_IDLE, _IDLE_IF_FLAT = 1e-3, 0.3
+_FIRST_STRENGTH, _LEAST_ESS = FULL_STRENGTH / 8, 0.1
 
 
 class Survey(NamedTuple):
@@ -62,18 +64,15 @@ class Survey(NamedTuple):
 
 @jax.jit
 def survey(terrain: Terrain, potential: Array, population: Population) -> Survey:
-    particles: Particles = population.walkers.particles
+    particles = population.walkers.particles
     u = potential[1] * particles.margins
-    slope = hinge_slope(u)
-    if terrain.caps is not None:
-        slope = slope - hinge_slope(u + terrain.caps)
     return Survey(
         particles.z,
-        force(terrain, Potential(*potential), particles.z),
+        potentials.force(terrain, Potential(*potential), particles.z),
         particles.total_loss,
         population.walkers.energy,
-        row_energy(terrain, u).sum(axis=1),
-        (slope * u).sum(axis=1),
+        potentials.row_energy(terrain, u).sum(axis=1),
+        (potentials.row_slope(terrain, u) * u).sum(axis=1),
         (jnp.where(jnp.abs(u) < 1, u * u, 0) / 2).sum(axis=1),
         jnp.log(jnp.nan_to_num(jnp.abs(u).mean(axis=1)) + 1e-6),
         population.log_weights,
@@ -116,7 +115,7 @@ class Pilot:
 
     @property
     def exhausted(self) -> bool:
-        return len(self.legs) >= MAX_LEGS or not len(self.weights)
+        return len(self.legs) >= _MAX_LEGS or not len(self.weights)
 
     def mean(self, values: np.ndarray) -> float:
         return float(self.weights @ values)
@@ -132,9 +131,9 @@ class Pilot:
         over = self.seen.total_loss - limit
         return np.where(over > 0, excess, 0.0) * np.maximum(over, 0)
 
-    def can_jump(self, excess: float, limit: float, keeping: float | None = None) -> bool:
+    def can_jump(self, excess: float, limit: float, keeping: float = _NEAR_ESS) -> bool:
         """Whether reweighting alone reaches the exact potential with this price and limit."""
-        return self.ess(self.price(excess, limit) - self.seen.energy) >= (keeping or NEAR_ESS)
+        return self.ess(self.price(excess, limit) - self.seen.energy) >= keeping
 
     def arrive(self, excess: float, limit: float) -> None:
         """Walk most of the last jump, whose variance no number of stages would otherwise reduce."""
@@ -148,13 +147,13 @@ class Pilot:
         if excess == math.inf:
             # The hinge may fade only as the price rises. Under a price below the set's KL, the
             # bulk of the prior would outweigh the set, and the particles would leak back to it.
-            safe = max(-self.log_mass, 0.0) + 6
-            ramp = ((0.7, 1.5), (0.45, 4.0), (0.15, safe), (0.0, 2 * safe))
+            safe = max(-self.log_mass, 0.0) + _SAFETY
+            ramp = (*_FADING, (_LAST_SHARE, safe), (0.0, 2 * safe))
             stops = [(share * here.strength, here.excess + price) for share, price in ramp]
         for strength, price in stops:
-            if not self.can_jump(excess, limit, ARRIVED_ESS):
+            if not self.can_jump(excess, limit, _ARRIVED_ESS):
                 goal = Potential(strength, here.sharpness, price)
-                any(self.can_jump(excess, limit, ARRIVED_ESS) for _ in self.blend(goal))
+                any(self.can_jump(excess, limit, _ARRIVED_ESS) for _ in self.blend(goal))
 
     def _admit_small_scores(self) -> None:
         """Sharpen further where the scores' overall size varies much from particle to particle.
@@ -164,7 +163,7 @@ class Pilot:
         """
         sizes = self.seen.log_size - self.mean(self.seen.log_size)
         extra = min(_SMALL_SCORES * (math.sqrt(self.mean(sizes**2)) - _STEADY_SIZE), _MOST_EXTRA)
-        if extra > 0.2 and len(self.terrain.rows.x) > 2:
+        if extra > _LEAST_EXTRA and len(self.terrain.rows.x) > 2:
             goal, self.steer = self.potential.sharpness * math.exp(extra), None
             any(self.potential.sharpness >= goal for _ in self.sharpen())
 
@@ -184,74 +183,61 @@ class Pilot:
         """
         least = self.potential.sharpness
         most = least / np.finfo(self.dtype).eps * 10
-        # Discrete sites can hold a margin at exactly zero, which no sharpness will mend.
-        idle = 1e-3 if self.terrain.flat is None else 0.3
+        idle = _IDLE if self.terrain.flat is None else _IDLE_IF_FLAT
         while not self.exhausted and self.potential.sharpness < most:
-            strength, sharpness, _ = self.potential
-            seen = self.seen
+            (strength, sharpness, _), seen = self.potential, self.seen
             if strength >= FULL_STRENGTH and self.mean(np.abs(seen.by_sharpness)) < idle:
                 return
             pull = -self.mean(seen.by_sharpness) / max(self.mean(seen.curvature), 1e-9)
-            self._step(*self._sharper(float(np.clip(pull, math.log(least / sharpness), 1))))
+            pull = float(np.clip(pull, math.log(least / sharpness), 1))
+            self._step(functools.partial(self._sharper, pull))
             yield
 
-    def _sharper(
-        self, pull: float
-    ) -> tuple[Callable[[float], Potential], Callable[[Potential], np.ndarray]]:
-        (strength, sharpness, _), seen = self.potential, self.seen
-
-        def toward(t: float) -> Potential:
-            if strength == 0:
-                return Potential(t * FULL_STRENGTH / 8, sharpness)
-            if strength >= FULL_STRENGTH:
-                return Potential(strength, sharpness * math.exp(t))
-            growth = math.exp(min(max(pull, -t), 2 * t))
-            return Potential(min(strength * math.exp(t), FULL_STRENGTH), sharpness * growth)
-
-        def change(end: Potential) -> np.ndarray:
-            by_sharpness = math.log(end.sharpness / sharpness) * seen.by_sharpness
-            return (end.strength - strength) * seen.smooth + strength * by_sharpness
-
-        return toward, change
+    def _sharper(self, pull: float, t: float) -> Potential:
+        strength, sharpness, _ = self.potential
+        if strength == 0:
+            return Potential(t * _FIRST_STRENGTH, sharpness)
+        if strength >= FULL_STRENGTH:
+            return Potential(strength, sharpness * math.exp(t))
+        growth = math.exp(min(max(pull, -t), 2 * t))
+        return Potential(min(strength * math.exp(t), FULL_STRENGTH), sharpness * growth)
 
     def blend(self, goal: Potential) -> Iterator[None]:
         """Go straight to ``goal``, which has the current sharpness, yielding after each leg."""
+
+        def toward(t: float) -> Potential:
+            mixed = (a + t * (b - a) for a, b in zip(self.potential, goal, strict=True))
+            return goal if t >= 1 else Potential(*mixed)
+
         while not self.exhausted and self.potential != goal:
-            here, seen = self.potential, self.seen
-            over = self.price(1.0, float(self.terrain.limit))
-
-            def toward(t: float, here: Potential = here) -> Potential:
-                mixed = (a + t * (b - a) for a, b in zip(here, goal, strict=True))
-                return goal if t >= 1 else Potential(*mixed)
-
-            def change(
-                end: Potential, here: Potential = here, seen: Survey = seen, over: Any = over
-            ) -> np.ndarray:
-                total = (end.excess - here.excess) * over
-                if end.strength != here.strength:
-                    total = total + (end.strength - here.strength) * seen.smooth
-                return total
-
-            self._step(toward, change)
+            self._step(toward)
             yield
 
-    def _step(
-        self, toward: Callable[[float], Potential], change: Callable[[Potential], np.ndarray]
-    ) -> None:
-        """Take the longest leg, for t in (0, 1], whose first-order change keeps enough particles.
+    def _kept_by(self, end: Potential) -> float:
+        """The effective share of the particles after a leg to ``end``, to first order."""
+        here, seen = self.potential, self.seen
+        change = (end.excess - here.excess) * self.price(1.0, float(self.terrain.limit))
+        if end.strength != here.strength:  # `smooth` may be NaN where the hinge is not used
+            change = change + (end.strength - here.strength) * seen.smooth
+        if end.sharpness != here.sharpness:
+            change += here.strength * (math.log(end.sharpness / here.sharpness) * seen.by_sharpness)
+        return self.ess(change)
+
+    def _step(self, toward: Callable[[float], Potential]) -> None:
+        """Take the longest leg, for t in (0, 1], that keeps enough particles.
 
         The cap on t is what stops a population of clones, whose ESS is always full, from running
         off to infinity in one leg.
         """
-        low, high = -60.0, 0.0
-        if self.ess(change(toward(1.0))) >= _LEG_ESS:
+        low, high = _SHORTEST_LEG, 0.0
+        if self._kept_by(toward(1.0)) >= _LEG_ESS:
             low = high
-        while high - low > 0.05:
+        while high - low > _LEG_TOLERANCE:
             middle = (low + high) / 2
-            enough = self.ess(change(toward(math.exp(middle)))) >= _LEG_ESS
+            enough = self._kept_by(toward(math.exp(middle))) >= _LEG_ESS
             low, high = (middle, high) if enough else (low, middle)
         end = toward(math.exp(low))
-        self.lengths.append(math.sqrt(max(-math.log(max(self.ess(change(end)), 0.1)), 0.0)))
+        self.lengths.append(math.sqrt(max(-math.log(max(self._kept_by(end), _LEAST_ESS)), 0.0)))
         self.legs.append(self.leg(end, self.num_stages))
         self._follow(self.legs[-1])
 
@@ -268,11 +254,10 @@ class Pilot:
         log_ratios, rates, surveys = zip(*(rest for _, rest in moved), strict=True)
         self._log_masses += np.array(log_ratios, np.float64)
         self._read(surveys)
-        # Against a rough exact potential, short steps buy acceptance and no distance.
-        wanted = _ACCEPTANCE if self.steer is None else 0.5
+        wanted = _ACCEPTANCE if self.steer is None else _STEERED_ACCEPTANCE
         rate = float(np.mean(rates))
-        growth = math.exp(_GAIN * (rate - wanted)) * (0.5 if rate < 0.1 else 1)
-        self.step_size = min(max(self.step_size * growth, 1e-12), 1.3)
+        growth = math.exp(_GAIN * (rate - wanted)) * (0.5 if rate < _STUCK else 1)
+        self.step_size = min(max(self.step_size * growth, 1e-12), MAX_STEP_SIZE)
         self.legs[-1] = leg._replace(step_size=min(leg.step_size, self.step_size))
         self._refit()
         self.tick()
@@ -294,7 +279,7 @@ class Pilot:
 
     def _refit(self) -> None:
         self._samples.append((self.seen.z[:, self._smooth], self.seen.forces[:, self._smooth]))
-        enough = max(frames.num_samples_wanted(self._num_dims), 16)
+        enough = frames.num_samples_wanted(self._num_dims)
         if self._num_dims and sum(len(z) for z, _ in self._samples) >= enough:
             positions, forces = map(np.concatenate, zip(*self._samples, strict=True))
             self.frames.append(frames.fit_frame(self.frames[-1], positions, forces))

@@ -86,6 +86,10 @@ def row_energy(terrain: Terrain, u: Array) -> Array:
     return hinge(u) - hinge(u + terrain.caps)
 
 
+def row_slope(terrain: Terrain, u: Array) -> Array:
+    return hinge_slope(u) - (0 if terrain.caps is None else hinge_slope(u + terrain.caps))
+
+
 def energy(terrain: Terrain, potential: Potential, particles: Particles) -> Array:
     """−ln φ for each particle; infinite where a score is NaN."""
     smooth = row_energy(terrain, potential.sharpness * particles.margins).sum(axis=1)

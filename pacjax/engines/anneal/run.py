@@ -11,15 +11,7 @@ from jax import Array
 from jax.scipy.special import logsumexp
 
 from pacjax.data.randomness import resample
-from pacjax.engines.anneal.moves import (
-    Frame,
-    Walkers,
-    as_key,
-    coordinate_moves,
-    hamiltonian_move,
-    random_numbers,
-    subkey,
-)
+from pacjax.engines.anneal import moves
 from pacjax.engines.anneal.potential import Potential, Terrain, energy, evaluate
 from pacjax.engines.contract import Run
 
@@ -52,7 +44,7 @@ class Leg(NamedTuple):
 
 class Schedule(NamedTuple):
     terrain: Terrain
-    frames: tuple[Frame, ...]
+    frames: tuple[moves.Frame, ...]
     legs: tuple[Leg, ...]
     final: Leg
     """At the target. It is repeated, and the population is kept after each pass."""
@@ -61,7 +53,7 @@ class Schedule(NamedTuple):
 
 
 class Population(NamedTuple):
-    walkers: Walkers
+    walkers: moves.Walkers
     log_weights: Array
     """Normalised; all −inf once the run is dead."""
 
@@ -80,8 +72,8 @@ class Trace(NamedTuple):
 def start(terrain: Terrain, key: Array, size: int) -> Population:
     """Exact draws from the prior."""
     shape, dtype = (size, terrain.hypotheses.num_noise), terrain.hypotheses.dtype
-    z = jax.random.normal(as_key(key), shape, dtype)
-    walkers = Walkers(evaluate(terrain, z), jnp.zeros(size, dtype))
+    z = jax.random.normal(moves.as_key(key), shape, dtype)
+    walkers = moves.Walkers(evaluate(terrain, z), jnp.zeros(size, dtype))
     return Population(walkers, jnp.full(size, -np.log(size), dtype))
 
 
@@ -102,7 +94,7 @@ def _between(first: Array, last: Array, share: Array) -> Potential:
 
 @jax.jit
 def advance(
-    terrain: Terrain, frame: Frame, leg: Array, population: Population, key: Array
+    terrain: Terrain, frame: moves.Frame, leg: Array, population: Population, key: Array
 ) -> tuple[Population, Array, Array]:
     """One packed leg: the new population, the leg's share of ln Ẑ, and the acceptance rate."""
     step_size, (num_steps, num_coordinate_moves) = leg[4, 0], leg[4, 1:].astype(int)
@@ -113,24 +105,26 @@ def advance(
         (walkers, log_weights), log_ratio, accepted = carry
         share = jnp.where(i + 1 == num_stages, 1, (i + 1) / num_stages).astype(leg.dtype)
         potential, steer = _between(leg[0], leg[1], share), _between(leg[2], leg[3], share)
-        stage_key = subkey(key, number + 1, i)
-        momentum, dice = random_numbers(stage_key, size, num_smooth, leg.dtype)
+        stage_key = moves.subkey(key, number + 1, i)
+        momentum, dice = moves.random_numbers(stage_key, size, num_smooth, leg.dtype)
 
         new = energy(terrain, potential, walkers.particles)
         alive = jnp.isfinite(log_weights) & jnp.isfinite(walkers.energy)
         log_weights = jnp.where(alive, log_weights + (walkers.energy - new), -jnp.inf)
         gain = logsumexp(log_weights)
         log_weights = jnp.where(jnp.isfinite(gain), log_weights - gain, -jnp.inf)
-        weighted = Population(Walkers(walkers.particles, new), log_weights)
+        weighted = Population(moves.Walkers(walkers.particles, new), log_weights)
         walkers, log_weights = _resample(weighted, resample_below, dice[2, 0])
 
         chance = jnp.ones((), leg.dtype)
         if num_smooth:
-            walkers, chance = hamiltonian_move(
+            walkers, chance = moves.hamiltonian_move(
                 terrain, potential, steer, frame, step_size, num_steps, walkers, momentum, dice
             )
         if terrain.flat is not None:
-            walkers = coordinate_moves(terrain, potential, num_coordinate_moves, walkers, stage_key)
+            walkers = moves.coordinate_moves(
+                terrain, potential, num_coordinate_moves, walkers, stage_key
+            )
         return Population(walkers, log_weights), log_ratio + gain, accepted + chance.mean()
 
     zero = jnp.zeros((), leg.dtype)
@@ -167,10 +161,5 @@ def weigh(trace: Trace) -> list[Run]:
     log_potential = np.where(alive, -energies, 0)
     log_weights = paths[:, -1:] + log_shares - np.log(num_passes) - log_potential
     particles = np.stack(trace.z, axis=-2).reshape(len(paths), size, -1)
-    parts = (
-        particles,
-        np.where(alive, log_weights, -np.inf),
-        log_potential,
-        paths[:, :-num_passes],
-    )
-    return [Run(*one) for one in zip(*parts, strict=True)]
+    log_weights = np.where(alive, log_weights, -np.inf)
+    return list(map(Run, particles, log_weights, log_potential, paths[:, :-num_passes]))

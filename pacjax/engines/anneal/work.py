@@ -25,6 +25,14 @@ _MAX_COST, _MAX_SOFT_COST = 2e12, 6e11
 _MEMORY = 4.0
 # Ctrl-C and the progress bar wait for one compiled call, so a call does at most this much.
 _MAX_CALL_COST = 1e10
+# Multiply-adds beside the model's own: for each score, particle, variable, and variable in a loop.
+_PER_SCORE, _PER_PARTICLE, _PER_VARIABLE, _PER_LOOP = 40, 1500, 200, 4000
+# Up to each cost of a gradient: the particles of a run, and the runs.
+_SIZES = ((5e3, 128, 8), (6e4, 64, 8), (3e5, 32, 6), (math.inf, 16, 4))
+# The least length that a leg is credited with.
+_SHORTEST_LEG = 0.15
+# At the target: the draws that a run keeps, the share of its stages spent there, and most a pass.
+_NUM_KEPT, _FINAL_SHARE, _MAX_FINAL_STAGES = 128, 0.08, 20
 
 
 class Work(NamedTuple):
@@ -36,18 +44,12 @@ class Work(NamedTuple):
 
 
 def size_up(terrain: Terrain, effort: float) -> Work:
-    hypotheses = terrain.hypotheses
-    outputs = math.prod(hypotheses.score_shape)
-    cost = len(terrain.rows.x) * (hypotheses.score_row.structure.cost + 40 * outputs)
-    per_variable = (
-        200 + frames.rank(hypotheses.num_noise) + 4000 * hypotheses.site_values.structure.has_loop
-    )
-    cost += 1500 + per_variable * hypotheses.num_noise
-    size, num_runs = (
-        (128, 8) if cost < 5e3 else (64, 8) if cost < 6e4 else (32, 6) if cost < 3e5 else (16, 4)
-    )
-    num_pilot_stages = max(2, round(2 * math.sqrt(effort)))
-    return Work(size, num_runs, num_pilot_stages, cost)
+    model, size = terrain.hypotheses, terrain.hypotheses.num_noise
+    per_row = model.score_row.structure.cost + _PER_SCORE * math.prod(model.score_shape)
+    each = _PER_VARIABLE + frames.rank(size) + _PER_LOOP * model.site_values.structure.has_loop
+    cost = len(terrain.rows.x) * per_row + _PER_PARTICLE + each * size
+    num_particles, num_runs = next(sizes for most, *sizes in _SIZES if cost < most)
+    return Work(int(num_particles), int(num_runs), max(2, round(2 * math.sqrt(effort))), cost)
 
 
 def _gradients(leg: Leg) -> float:
@@ -66,7 +68,7 @@ def _split(leg: Leg, num_parts: int) -> list[Leg]:
 
 def freeze(pilot: "Pilot", end: Potential, work: Work, effort: float) -> tuple[Schedule, float]:
     """The schedule, and the variance of one run's ln Ẑ that its length predicts."""
-    lengths = np.maximum(pilot.lengths, 0.15)
+    lengths = np.maximum(pilot.lengths, _SHORTEST_LEG)
     prices = np.array([_gradients(leg) for leg in pilot.legs])
     population = work.num_particles * work.num_runs
     # Stages in proportion to length / √price give the least variance for the work.
@@ -86,9 +88,10 @@ def freeze(pilot: "Pilot", end: Potential, work: Work, effort: float) -> tuple[S
         variance += _MEMORY * length**2 / (leg.num_stages * work.num_particles)
 
     last = pilot.leg(end, 1)
-    jump = last._replace(steer=last.steer or last.start, resample_below=1.001)
-    num_passes = max(1, 128 // work.num_particles)
-    final_stages = min(math.ceil(0.08 * sum(leg.num_stages for leg in legs) / num_passes), 20)
-    final = jump._replace(start=end, num_stages=max(final_stages, 1), resample_below=0.0)
+    jump = last._replace(steer=last.steer or last.start, resample_below=1.001)  # always
+    num_passes = max(1, _NUM_KEPT // work.num_particles)
+    final_stages = math.ceil(_FINAL_SHARE * sum(leg.num_stages for leg in legs) / num_passes)
+    final_stages = min(max(final_stages, 1), _MAX_FINAL_STAGES)
+    final = jump._replace(start=end, num_stages=final_stages, resample_below=0.0)
     frozen = tuple(pilot.frames), (*legs, jump), final
     return Schedule(pilot.terrain, *frozen, work.num_particles, num_passes), variance

@@ -88,28 +88,22 @@ def _particles(
     return particles, latent.errors(scores), np.logaddexp(log_floors, rises).sum(axis=0)
 
 
-def _log_target(target: Target, errors: np.ndarray, log_sampled: np.ndarray) -> np.ndarray:
-    if target.is_set:
-        return np.where(errors <= target.value, 0.0, -np.inf)
-    return -target.value * errors if target.kind == "gibbs" else log_sampled
-
-
 def run(
     prepared: Prepared, num_particles: int, num_kept: int, rng: np.random.Generator, tick: Tick
 ) -> Outcome:
-    target = prepared.recipe.target
+    target, blur = prepared.recipe.target, prepared.recipe.blur
     sample = sampler.draw(prepared.proposal, num_particles, rng, tick, _RESAMPLE_BELOW)
     noise, log_weights, path, variance = sample
-    reweighted = target.kind == "tolerance set" or (
-        prepared.recipe.blur > 0 and target.kind != "probit"
-    )
+    reweighted = target.kind == "tolerance set" or (blur > 0 and target.kind != "probit")
     if not reweighted:  # the weights are final, so only the kept particles need their scores
         noise = noise[:, sampler.pick(log_weights, num_kept, rng)]
         log_weights = np.full(num_kept, path[-1] - math.log(num_kept))
     particles, errors, log_sampled = _particles(prepared, noise, rng)
     seen = float(special.softmax(log_weights) @ errors), float(errors.min())
 
-    log_potential = _log_target(target, errors, log_sampled)
+    log_potential = -target.value * errors if target.kind == "gibbs" else log_sampled
+    if target.is_set:
+        log_potential = np.where(errors <= target.value, 0.0, -np.inf)
     alive = np.isfinite(log_potential) & np.isfinite(log_sampled)
     log_potential = np.where(alive, log_potential, 0)
     log_weights = np.where(alive, log_weights - np.where(alive, log_sampled, 0), -np.inf)

@@ -19,6 +19,8 @@ from pacjax.progress import Tick
 
 # Coordinates that share one large matrix product, and that share one look at the weights.
 _BLOCK, _STRIDE = 256, 16
+# Rows of a tile in the large matrix products, which bounds their temporaries.
+_TILE = 512
 # Deviations past which a normal tail is taken in logs; and ln of a floor that counts as none, which
 # can only lower Ẑ.
 _DEEP, _NO_FLOOR = 30, -600
@@ -40,7 +42,7 @@ class Proposal(NamedTuple):
     def values(self, noise: np.ndarray) -> np.ndarray:
         """(coordinates, draws), in the problem's own order and signs."""
         values = np.empty_like(noise)
-        for part in spans(len(noise), 1024):
+        for part in spans(len(noise), 2 * _TILE):
             turned = self.centre[part, None] + self.factor[part, : part.stop] @ noise[: part.stop]
             values[self.order[part]] = self.signs[part, None] * turned
         return values
@@ -59,7 +61,7 @@ class Sample(NamedTuple):
 def _reverse(matrix: np.ndarray) -> np.ndarray:
     """Reverse both axes in place."""
     flat = matrix.reshape(-1, order="F")
-    for part in spans(len(flat) // 2, 1 << 16):
+    for part in spans(len(flat) // 2, _TILE**2):
         mirror = flat[::-1][part]
         flat[part], mirror[:] = mirror.copy(), flat[part].copy()
     return matrix
@@ -80,8 +82,8 @@ def propose(problem: Signs, sites: Sites, price: float, order: np.ndarray) -> Pr
     inner = lapack.dlauum(inner, lower=1, overwrite_c=1)[0]
     inner[np.diag_indices(size)] += 1
     inner = _reverse(linalg.cholesky(_reverse(inner), overwrite_a=True, check_finite=False))
-    for rows in spans(size, 512):
-        for columns in reversed(list(spans(rows.stop, 512))):
+    for rows in spans(size, _TILE):
+        for columns in reversed(list(spans(rows.stop, _TILE))):
             done = slice(columns.stop, rows.stop)
             left = factor[rows, columns] - factor[rows, done] @ inner[done, columns]
             factor[rows, columns] = linalg.blas.dtrsm(
@@ -89,15 +91,10 @@ def propose(problem: Signs, sites: Sites, price: float, order: np.ndarray) -> Pr
             )
     if not (sites.precisions[order] * np.diag(factor) ** 2 < 1 - 1e-9).all():
         raise np.linalg.LinAlgError("A site is too sharp to be divided out in float64.")
-    return Proposal(
-        order,
-        signs,
-        signs * (problem.mean + pull)[order],
-        factor,
-        Sites(signs * sites.slopes[order], sites.precisions[order]),
-        -price * problem.costs[order],
-        float(-sites.slopes @ pull / 2 - np.log(np.diag(inner)).sum()),
-    )
+    turned = Sites(signs * sites.slopes[order], sites.precisions[order])
+    centre, log_floors = signs * (problem.mean + pull)[order], -price * problem.costs[order]
+    log_norm = float(-sites.slopes @ pull / 2 - np.log(np.diag(inner)).sum())
+    return Proposal(order, signs, centre, factor, turned, log_floors, log_norm)
 
 
 def _step(z: np.ndarray, log_floor: float, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -17,7 +17,7 @@ from pacjax.families.process.ep import Propagation, Sites, tilt
 from pacjax.families.process.latent import Latent
 from pacjax.progress import Tick
 
-_MAX_SWEEPS, _MAX_ATTEMPTS = 30, 4
+_MAX_SWEEPS, _MAX_ATTEMPTS, _FEWEST_AIMED = 30, 4, 0.1
 _NUM_RUNS, _NUM_PARTICLES, NUM_KEPT = 4, 256, 64
 # Up to these many rows, trials cost next to nothing, and are cheap enough to repeat.
 _TINY, _SMALL = 500, 2000
@@ -208,7 +208,7 @@ class Trials:
 
         def wanted(fit: Propagation, _: float) -> float:
             def excess(price: float) -> float:
-                return self._errors(fit, price) - max(aim, 0.1)
+                return self._errors(fit, price) - max(aim, _FEWEST_AIMED)
 
             if excess(_PRICES[0]) <= 0 or excess(_PRICES[1]) >= 0:
                 return _PRICES[excess(_PRICES[0]) > 0]

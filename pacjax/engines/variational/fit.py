@@ -1,4 +1,4 @@
-"""Training the Gaussian to minimise the kl bound."""
+"""A diagonal Gaussian q: trained to minimise the kl bound, then drawn from with weights p/q."""
 
 import dataclasses
 import math
@@ -10,8 +10,7 @@ import numpy as np
 from pacjax.bounds.events import Event, Events, best_temperature
 from pacjax.data.arrays import working_rows
 from pacjax.data.randomness import PILOT, generator
-from pacjax.engines.contract import Problem
-from pacjax.engines.variational.draws import Gaussian
+from pacjax.engines.contract import Problem, Run
 from pacjax.engines.variational.grid import Grid
 from pacjax.families.model.training.loop import Trainer
 from pacjax.families.model.training.objective import LOG_LOSS, Controls, Fit, Objective
@@ -26,6 +25,32 @@ _FIRST_SETTING = -1.0
 _SHARPEST = 0.2
 # A learned prior is already close to its posterior.
 _LEARNED_EFFORT = 0.3
+# Weights are densities at rounded draws. They stand for the masses of the cells that round there
+# only while q spans many cells; at this many, a coordinate's weight is right to about 1e-8.
+_FEWEST_CELLS = 2048
+
+
+class Gaussian(NamedTuple):
+    mean: np.ndarray
+    sd: np.ndarray
+    """Both float64."""
+    dtype: np.dtype
+    """Of the draws."""
+
+    @classmethod
+    def of(cls, mean: np.ndarray, log_sd: np.ndarray) -> "Gaussian":
+        dtype, mean = mean.dtype, mean.astype(np.float64)
+        least = _FEWEST_CELLS * np.finfo(dtype).eps * np.maximum(np.abs(mean), 1e-6)
+        return cls(mean, np.maximum(np.exp(log_sd.astype(np.float64)), least), dtype)
+
+    def draw(self, num_draws: int, rng: np.random.Generator) -> Run:
+        particles = np.empty((num_draws, len(self.mean)), self.dtype)
+        log_ratios = np.full(num_draws, -np.log(self.sd).sum())
+        for k in range(num_draws):
+            particles[k] = self.mean + self.sd * rng.standard_normal(len(self.mean))
+            z = particles[k].astype(np.float64)  # as rounded, since that is what gets evaluated
+            log_ratios[k] += np.sum(z**2 - ((z - self.mean) / self.sd) ** 2) / 2
+        return Run(particles, -log_ratios - math.log(num_draws), log_ratios, np.empty(0))
 
 
 class Trained(NamedTuple):

@@ -1,6 +1,7 @@
 """Losses and votes of a model's hypotheses on many rows, by jit and vmap, in bounded memory."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from pacjax.tracing.watch import Watch
 
 # Values that one chunk may hold in its widest layer: 32 MB of float32.
 _CHUNK_VALUES = 1 << 23
-_MAX_CHUNK_ROWS = 4096
+_MIN_CHUNK_ROWS, _MAX_CHUNK_ROWS, _MAX_CHUNK_PARTICLES = 64, 4096, 256
 # A callback is watched at draws from the prior, some of them stretched to reach its tails.
 _WATCHED_SCALES = np.array([1, 1, 2, 4])[:, None]
 
@@ -33,13 +34,9 @@ def _chunk_losses(
         gaps = jnp.where(rows.index < 0, scores, gaps)
     finite = jnp.isfinite(gaps)
     # One pass over the scores serves all three sums.
-    terms = (jnp.where(real, values, 0), jnp.where(real & finite, gaps, 0), real & ~finite)
-    sums = jax.lax.reduce(
-        tuple(term.astype(scores.dtype) for term in terms),
-        (np.zeros((), scores.dtype),) * 3,
-        lambda a, b: tuple(p + q for p, q in zip(a, b, strict=True)),
-        (1,),
-    )
+    terms: Any = (jnp.where(real, values, 0), jnp.where(real & finite, gaps, 0), real & ~finite)
+    terms, zeros = tuple(t.astype(scores.dtype) for t in terms), (np.zeros((), scores.dtype),) * 3
+    sums = jax.lax.reduce(terms, zeros, lambda a, b: tuple(map(jnp.add, a, b)), (1,))
     extremes = jnp.array([0, 1]) if loss is None else jnp.stack([values.min(), values.max()])
     return (*sums, extremes)
 
@@ -83,11 +80,11 @@ class ModelClassifiers:
 
     def _chunk_shape(self, num_rows: int) -> tuple[int, int]:
         """Particles and rows per chunk. Neither depends on the number of particles."""
-        size = min(_MAX_CHUNK_ROWS, max(64, 1 << (num_rows - 1).bit_length()))
+        size = min(_MAX_CHUNK_ROWS, max(_MIN_CHUNK_ROWS, 1 << (num_rows - 1).bit_length()))
         width = self.hypotheses.score_row.structure.width
         size = max(1, min(size, _CHUNK_VALUES // width))
         by_memory = _CHUNK_VALUES // max(size * width, self.hypotheses.num_noise)
-        return max(1, min(by_memory, 256)), size
+        return max(1, min(by_memory, _MAX_CHUNK_PARTICLES)), size
 
     def inputs(self, x: np.ndarray) -> np.ndarray:
         """Rows as the model gets them."""
@@ -155,7 +152,6 @@ class ModelClassifiers:
         def average(span: slice) -> np.ndarray:
             chunk, total = jnp.asarray(padded(x[span], num_rows)), np.zeros(())
             for group in spans(len(particles), num_particles):
-                devices.check_cancelled()
                 z = padded(particles[group], num_particles).astype(dtype)
                 weights = np.pad(shares[group], (0, num_particles - len(shares[group])))
                 part = _chunk_votes(self.hypotheses, z, chunk, weights.astype(dtype))[which]

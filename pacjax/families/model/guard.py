@@ -24,7 +24,8 @@ _BATCH_VALUES = 1 << 24
 _NUDGES = (2, 8, 32, 32, 128, 128, 512, 512)
 # As a share of the input: two floats of bfloat16.
 _LARGEST_NUDGE = 1 / 64
-_NUM_SINGLE_ROWS = 8
+# A row by itself takes other kernels than a batch, so it gets this many times the allowance.
+_NUM_SINGLE_ROWS, _ALONE = 8, 4
 
 
 def _nudged(inputs: Any, resolution: float) -> Iterator[Any]:
@@ -56,7 +57,7 @@ class ModelGuard(NamedTuple):
             for (k, draw), i in itertools.product(enumerate(z), few):
                 alone = classifiers.scores(draw[None], rows.x[[i]])[0, 0]
                 slack = rounding(scores[k], hypotheses.score_row.structure.resolution)[i]
-                if beyond(alone, [scores[k, i]], 4 * slack).any():
+                if beyond(alone, [scores[k, i]], _ALONE * slack).any():
                     raise ValueError(_OTHER_ROWS)
         self.losses.check_rows(scores, rows)
 

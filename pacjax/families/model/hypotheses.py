@@ -75,8 +75,10 @@ def compile_model(model: Model, x: np.ndarray, *, check_key: bool = True) -> Com
         likelihood, shapes, has_params, noise = _outline(model, probe)
         _check_shapes(shapes, _outline(model, probe[:2], likelihood).shapes)
     # Initial values come from a blank row, so that none can be a statistic of the sample.
-    declared = _declared_params(model, blank, likelihood) if has_params else {}
-    params = {name: jax.tree.map(_own_array, site["value"]) for name, site in declared.items()}
+    sites = run_model(model, jnp.asarray(blank), likelihood=likelihood).sites if has_params else {}
+    declared = {name: site for name, site in sites.items() if site["type"] == "param"}
+    values = {name: site["value"] for name, site in declared.items()}
+    params = {n: jax.tree.map(lambda a: own_copy(jnp.asarray(a)), v) for n, v in values.items()}
     zeros = np.zeros(noise.size, jnp.result_type(float))
 
     def score_row(params: Any, noise: Array, row: Array) -> Array:
@@ -89,10 +91,8 @@ def compile_model(model: Model, x: np.ndarray, *, check_key: bool = True) -> Com
     try:
         if check_key:
             _check_key_unused(model, likelihood, (params, zeros, blank))
-        programs = (
-            Program.of(score_row, params, zeros, blank[0]),
-            Program.of(site_values, params, zeros),
-        )
+        scores = Program.of(score_row, params, zeros, blank[0])
+        programs = scores, Program.of(site_values, params, zeros)
     except jax.errors.UnexpectedTracerError as error:
         raise ValueError(
             "The model calls numpyro.sample inside jax.jit, jax.vmap or a JAX loop, where NumPyro "
@@ -110,10 +110,6 @@ def compile_model(model: Model, x: np.ndarray, *, check_key: bool = True) -> Com
         likelihood,
         tuple(noise.limits),
     )
-
-
-def _own_array(leaf: Any) -> Any:
-    return own_copy(jnp.asarray(leaf))
 
 
 class _Outline(NamedTuple):
@@ -146,11 +142,6 @@ def _outline(model: Model, x: np.ndarray, likelihood: str | None = None) -> _Out
             "or to a sampled value. Use jax.numpy and jnp.where instead."
         ) from error
     return found[0]
-
-
-def _declared_params(model: Model, blank: np.ndarray, likelihood: str | None) -> dict[str, Any]:
-    sites = run_model(model, jnp.asarray(blank), likelihood=likelihood).sites
-    return {name: site for name, site in sites.items() if site["type"] == "param"}
 
 
 def as_scores(returned: Any, num_rows: int) -> Array:

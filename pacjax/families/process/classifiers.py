@@ -1,7 +1,9 @@
 """What a particle stands for: the process conditioned on its scores at the training rows."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from scipy import linalg, special
@@ -18,9 +20,9 @@ from pacjax.families.process.moments import Points, Process
 from pacjax.priors.process import GaussianProcess
 from pacjax.tracing.watch import Watch
 
-_CHUNK_ROWS = 1024
-_NUM_STRATA = 16
-_NUM_LEADING = 256
+_CHUNK_ROWS, _NUM_STRATA = 1024, 16
+# Rows whose covariances are saved, and whose scores are checked on loading.
+_NUM_FIRST, _NUM_LEADING = 8, 256
 
 _Marginals = tuple[slice, np.ndarray, np.ndarray]
 
@@ -50,10 +52,8 @@ def mean_losses(
         return losses(mean)
     total = np.zeros(mean.shape)
     for side in (1, -1):
-        share, offset = (
-            np.where(sd > 0, positive_share(side * mean, sd), 0.5),
-            rng.random(mean.shape),
-        )
+        share = np.where(sd > 0, positive_share(side * mean, sd), 0.5)
+        offset = rng.random(mean.shape)
         for stratum in range(_NUM_STRATA):
             mass = np.clip(share * (stratum + offset) / _NUM_STRATA, 1e-300, 1 - 1e-16)
             total += share / _NUM_STRATA * losses(mean - side * sd * special.ndtri(mass))
@@ -70,29 +70,26 @@ def prior_loss(prior: GaussianProcess, rows: Rows, loss: Loss | None, seed: int 
     return total / len(rows.x)
 
 
+@dataclasses.dataclass(eq=False)
 class ProcessClassifiers:
     """Particles that are whitened scores at the distinct training rows ``x``."""
 
-    def __init__(
-        self,
-        process: Process,
-        x: np.ndarray,
-        places: np.ndarray,
-        pivots: np.ndarray,
-        loss: Loss | None = None,
-        known: tuple[Points, Factor] | None = None,
-        doubt: np.ndarray | None = None,
-        seed: int = 0,
-    ) -> None:
-        self.process, self.x, self.places, self.pivots = process, x, places, pivots
-        self.loss, self._known, self._seed = loss, known, seed
-        self.doubt = np.zeros(len(places)) if doubt is None else doubt[places]
-        """For each certified row; see `Latent.doubt`."""
+    process: Process
+    x: np.ndarray
+    places: np.ndarray
+    pivots: np.ndarray
+    loss: Loss | None = None
+    _known: tuple[Points, Factor] | None = None
+    doubt: Any = 0.0
+    """For each certified row; see `Latent.doubt`."""
+    _seed: int = 0
+
+    def __post_init__(self) -> None:
         self._held_out: tuple[np.ndarray, np.ndarray, list[_Marginals]] | None = None
-        self._watch = None if process.frozen else Watch("kernel", self._read_probes)
+        self._watch = None if self.process.frozen else Watch("kernel", self._read_probes)
 
     def _read_probes(self) -> list[np.ndarray]:
-        first = self.process.gram(self.process.at(self.x[:8]))
+        first = self.process.gram(self.process.at(self.x[:_NUM_FIRST]))
         return [first, probes.read(self.process, self.x)]
 
     def probes(self) -> list[np.ndarray]:
@@ -103,17 +100,17 @@ class ProcessClassifiers:
         if self._watch is not None:
             self._watch()
 
+    def _factor(self, points: Points, pivots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """On another machine the very last pivots, at the level of rounding, may vanish."""
+        lower, failed = lapack.dpotrf(self.process.gram(points), lower=1, overwrite_a=1)
+        kept = slice(failed - 1)
+        return self._factor(points.take(kept), pivots[kept]) if failed else (pivots, lower)
+
     def _training(self) -> tuple[Points, Factor]:
         """After loading, these are computed again when first needed."""
         if self._known is None:
             points = self.process.at(self.x)
-            gram = self.process.gram(points.take(self.pivots))
-            lower, failed = lapack.dpotrf(gram, lower=1, overwrite_a=1)
-            # On another machine the very last pivots, at the level of rounding, may vanish.
-            rank = failed - 1 if failed else len(self.pivots)
-            if failed:
-                lower = linalg.cholesky(self.process.gram(points.take(self.pivots[:rank])), True)
-            pivots = self.pivots[:rank]
+            pivots, lower = self._factor(points.take(self.pivots), self.pivots)
             dependents = np.setdiff1d(np.arange(len(self.x)), pivots)
             cross = self.process.cross(points.take(pivots), points.take(dependents))
             rest = linalg.solve_triangular(lower, cross, lower=True).T
@@ -133,12 +130,10 @@ class ProcessClassifiers:
 
     def leading_scores(self, particles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Some certified rows whose scores need only a small factor, and those scores."""
-        rows = self.pivots[:_NUM_LEADING]
-        points = self.process.at(self.x[rows])
-        lower, failed = lapack.dpotrf(self.process.gram(points), lower=1)
-        size = failed - 1 if failed else len(rows)
-        scores = points.mean[:size] + particles[:, :size] @ lower[:size, :size].T
-        return np.unique(self.places, return_index=True)[1][rows[:size]], scores
+        points = self.process.at(self.x[rows := self.pivots[:_NUM_LEADING]])
+        rows, lower = self._factor(points, rows)
+        scores = points.mean[: len(rows)] + particles[:, : len(rows)] @ lower.T
+        return np.unique(self.places, return_index=True)[1][rows], scores
 
     def _marginals(self, particles: np.ndarray, x: np.ndarray) -> Iterator[_Marginals]:
         """For each chunk of rows: the scores' means (particles, rows) and standard deviations."""
@@ -160,11 +155,9 @@ class ProcessClassifiers:
         if trained:
             scores = self._trained_scores(particles)
             worst = seen = mean_losses(scores, np.zeros(()), rows, self.loss, rng)
-            for side in (1, -1) if self.doubt.any() else ():
-                shifted = mean_losses(
-                    scores + side * self.doubt, np.zeros(()), rows, self.loss, rng
-                )
-                worst = np.maximum(worst, shifted)
+            for side in (1, -1) if np.any(self.doubt) else ():
+                shifted = scores + side * self.doubt
+                worst = np.maximum(worst, mean_losses(shifted, np.zeros(()), rows, self.loss, rng))
             in_doubt = float((worst - seen).mean())
             return Evaluation(worst.sum(axis=1), scores @ signs / len(rows.x), 0, in_doubt)
         # Kept for the vote on the same rows, since each costs a pass over the whole factor.

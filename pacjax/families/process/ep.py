@@ -28,6 +28,7 @@ _DAMPING, _SHORTEST_STEP = 0.7, 0.3
 _RECOVERY, _LONGEST_STEP = 1.1, 0.9
 # Deviations past which a wall is not felt in float64. With many rows, most lie that far.
 _FAR = 12
+_TILE = 32
 
 
 class Signs(NamedTuple):
@@ -42,10 +43,6 @@ class Signs(NamedTuple):
     noise: np.ndarray | float = 0.0
     root: np.ndarray | None = None
     """F with F Fᵀ = cov, if it has so few columns that working through it is quicker."""
-
-    @property
-    def variances(self) -> np.ndarray:
-        return np.diag(self.cov) if self.root is None else np.square(self.root).sum(axis=1)
 
     def times(self, vector: np.ndarray) -> np.ndarray:
         product = self.cov @ vector if self.root is None else self.root @ (vector @ self.root)
@@ -98,7 +95,9 @@ class Propagation:
         ``refine`` settles the means within each sweep, which pays where factorising is dear.
         """
         self.problem, size = problem, len(problem.mean)
-        self._variances = problem.variances + problem.noise
+        root = problem.root
+        own = np.diag(problem.cov) if root is None else np.einsum("ij,ij->i", root, root)
+        self._variances = own + problem.noise
         self.sites = Sites(np.zeros(size), _FIRST_STRENGTH / (freedom * self._variances))
         self.z = np.zeros(size)
         """Each cavity's mean on its right side, in standard deviations."""
@@ -115,7 +114,7 @@ class Propagation:
         rough = (precisions * self._variances).max() * math.sqrt(size) < _SINGLE_SHARPNESS
         for dtype in (np.float32, np.float64) if self._single and rough else (np.float64,):
             matrix = np.zeros((size, size), dtype, order="F")
-            for part in spans(size, 32):
+            for part in spans(size, _TILE):
                 block = problem.cov[part.start :, part] * roots[part]
                 block *= roots[part.start :, None]
                 # A constant far below rounding keeps float32 from slow subnormal numbers.

@@ -67,7 +67,7 @@ class ProcessFamily:
         points = process.at(x)
         gram = process.gram(points, self.options.progress)
         latent = Latent.of(gram, points.mean, places, rows.index, "The kernel")
-        rest = (self.guard.loss, (points, latent.factor), latent.doubt(), self.options.seed)
+        rest = (self.guard.loss, (points, latent.factor), latent.doubt()[places], self.options.seed)
         return latent, ProcessClassifiers(process, x, places, latent.factor.pivots, *rest)
 
     @property
@@ -145,10 +145,8 @@ class ProcessFamily:
             if ready.anchors is not None and type(prior.kernel) is not type(ready.kernel):
                 raise mismatch(f"the saved kernel is {state.ready['kernel']}")
             prior = prior if ready.anchors is None else prior.with_learned(own)
-            found, saved = (
-                classifiers_of(prior.with_own_noise(held["x"])).probes(),
-                [*kept.probes()],
-            )
+            found = classifiers_of(prior.with_own_noise(held["x"])).probes()
+            saved = [*kept.probes()]
         if not all(
             old is None or probes.alike(new, old) for new, old in zip(found, saved, strict=True)
         ):

@@ -33,6 +33,8 @@ _NUM_SWEEPS, _FREEDOM, _SETTLED = 12, 0.3, 0.02
 _MULTIPLES = (1e-4, 1e-3, 1e-2, 0.1, 10, 1e2, 1e3, 1e4)
 # The likelihood's noise, as a share of the scores' mean variance.
 _FIRST_NOISE, _LEAST_NOISE = 0.1, 1e-4
+# Sites on real values, this many times as precise as the noise, leave just the noise.
+_SHARP = 1e4
 
 
 def _evidence(gram: np.ndarray, rows: Rows, noise: float, sites: Sites | None) -> Propagation:
@@ -41,8 +43,7 @@ def _evidence(gram: np.ndarray, rows: Rows, noise: float, sites: Sites | None) -
     problem = Signs(gram, np.zeros(size), np.where(rows.index > 0, 1.0, -1.0), np.ones(size), noise)
     fit = Propagation(problem, _FREEDOM)
     if (rows.index < 0).all():
-        # Sharp sites on the noisy scores leave just the noise.
-        precisions, y = np.full(size, 1e4 / noise), rows.y.astype(float)
+        precisions, y = np.full(size, _SHARP / noise), rows.y.astype(float)
         lower = cholesky(gram + (noise + 1 / precisions[0]) * np.eye(size))
         fit.sites = Sites(linalg.cho_solve((lower, True), y), precisions)
         fit.log_mass = float(-fit.sites.slopes @ y / 2 - np.log(np.diag(lower)).sum())
@@ -94,9 +95,8 @@ def _fit_params(
         return -math.inf
 
     best = score(free)
-    for name in [
-        n for n, (_, constraint) in declared.items() if constraint is constraints.positive
-    ]:
+    scales = [name for name, (_, kind) in declared.items() if kind is constraints.positive]
+    for name in scales:
         for multiple in _MULTIPLES:
             other = (free[0] | {name: start[name] + math.log(multiple)}, free[1])
             if (value := score(other)) > best + 1:

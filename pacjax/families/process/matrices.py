@@ -16,8 +16,9 @@ from pacjax.devices import spans
 _NUM_MATRICES = 4.5
 # Shares of a row's variance. Under the first, a plain Cholesky pivot is too near rounding to
 # trust; past the second, a matrix is wrong by more than rounding can explain.
-_MIN_PIVOT = 1e-10
-_MAX_DEFECT = 1e-8
+_MIN_PIVOT, _MAX_DEFECT = 1e-10, 1e-8
+# Rows in a tile of checks, and in one that is copied while it fits a core's cache.
+_TILE, _COPIED = 256, 64
 
 
 def _memory() -> float:
@@ -49,7 +50,7 @@ def row_scales(cov: np.ndarray) -> np.ndarray:
 
 def check_symmetric(cov: np.ndarray, name: str) -> None:
     scales = row_scales(cov)
-    for part in spans(len(cov), 256):
+    for part in spans(len(cov), _TILE):
         gaps = np.abs(cov[:, part] - cov[part].T) / np.outer(scales, scales[part])
         if gaps.max() > _MAX_DEFECT:
             i, j = np.add(np.unravel_index(gaps.argmax(), gaps.shape), (0, part.start))
@@ -63,7 +64,7 @@ def submatrix(cov: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """A copy of a symmetric matrix at these rows and columns, in the order that LAPACK takes."""
     values = np.empty((len(rows), len(rows)), order="F")
     columns = cov.T if cov.flags.f_contiguous else cov
-    for part in spans(len(rows), 64):
+    for part in spans(len(rows), _COPIED):
         values.T[part] = np.take(columns[rows[part]], rows, axis=1)
     return values
 
@@ -78,17 +79,17 @@ class Factor(NamedTuple):
     rest: np.ndarray
     """F at the dependents."""
 
-    def whole(self) -> np.ndarray:
-        """F."""
-        values = np.empty((len(self.pivots) + len(self.dependents), len(self.pivots)))
-        values[self.pivots], values[self.dependents] = self.lower, self.rest
+    def _in_order(self, at_pivots: np.ndarray, at_dependents: np.ndarray) -> np.ndarray:
+        values = np.empty((len(self.pivots) + len(self.dependents), at_pivots.shape[1]))
+        values[self.pivots], values[self.dependents] = at_pivots, at_dependents
         return values
+
+    def whole(self) -> np.ndarray:
+        return self._in_order(self.lower, self.rest)
 
     def times(self, noise: np.ndarray) -> np.ndarray:
         """F @ noise, for noise of shape (rank, draws)."""
-        values = np.empty((len(self.pivots) + len(self.dependents), noise.shape[1]))
-        values[self.pivots], values[self.dependents] = self.lower @ noise, self.rest @ noise
-        return values
+        return self._in_order(self.lower @ noise, self.rest @ noise)
 
     def transpose_times(self, values: np.ndarray) -> np.ndarray:
         return self.lower.T @ values[self.pivots] + self.rest.T @ values[self.dependents]
@@ -115,7 +116,7 @@ def factorise(cov: np.ndarray, name: str) -> Factor:
     lower, order, rank, _ = lapack.dpstrf(lower, tol=rounding, lower=1, overwrite_a=1)
     pivots, dependents = np.split(order.astype(int) - 1, [rank])
     rest = lower[rank:, :rank] * scales[dependents, None]
-    for part in spans(len(dependents), 256):
+    for part in spans(len(dependents), _TILE):
         rows = dependents[part]
         left = cov[np.ix_(rows, dependents)] - rest[part] @ rest.T
         defects = np.abs(left) / np.outer(scales[rows], scales[dependents])

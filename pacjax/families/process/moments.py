@@ -10,7 +10,10 @@ from pacjax.data.arrays import as_traced, evenly_spaced
 from pacjax.devices import spans
 from pacjax.families.process.matrices import check_symmetric
 from pacjax.priors.process import GaussianProcess
-from pacjax.progress import Tick, track
+from pacjax.progress import track
+
+# Rows: that show the kernel its input; whose variances take one call; that one thread fills.
+_NUM_EXAMPLES, _DIAGONAL_TILE, _STRIPE = 32, 128, 512
 
 
 class Points(NamedTuple):
@@ -30,7 +33,7 @@ class Process:
 
     def __init__(self, prior: GaussianProcess, x: np.ndarray) -> None:
         self.prior, self._row_shape = prior, x.shape[1:]
-        sample = x[evenly_spaced(len(x), min(len(x), 32))]
+        sample = x[evenly_spaced(len(x), min(len(x), _NUM_EXAMPLES))]
         self._example = prior.kernel.features(sample)
         self.tile, self.frozen = prior.kernel.on_host(prior.params, self._example)
         if prior.anchors is not None:
@@ -88,31 +91,27 @@ class Process:
         return values
 
     def variances(self, points: Points) -> np.ndarray:
-        parts = (points.take(span) for span in spans(len(points.mean), 128))
+        parts = (points.take(span) for span in spans(len(points.mean), _DIAGONAL_TILE))
         return np.concatenate([np.diag(self.cross(p, p)) for p in parts]) + self.prior.noise
 
     def gram(self, points: Points, progress: bool = False) -> np.ndarray:
         """The rows' covariance matrix, noise included."""
-        size = len(points.mean)
-        values, parts = np.empty((size, size), order="F"), list(spans(size, 512))
-        with track("kernel", len(parts), progress) as tick:
-            self._fill(values, points, parts, tick)
-        if not self.prior.kernel.trusted:
-            check_symmetric(values, "The kernel")
-        values[np.diag_indices(size)] += self.prior.noise
-        return values
+        size, trusted = len(points.mean), self.prior.kernel.trusted
+        values, parts = np.empty((size, size), order="F"), list(spans(size, _STRIPE))
 
-    def _fill(self, values: np.ndarray, points: Points, parts: list[slice], tick: Tick) -> None:
         def fill(part: slice) -> None:
-            rest = slice(part.start if self.prior.kernel.trusted else 0, None)
+            rest = slice(part.start if trusted else 0, None)
             values[rest, part] = self.cross(points.take(rest), points.take(part))
-            if self.prior.kernel.trusted:
+            if trusted:
                 values[part, part.stop :] = values[part.stop :, part].T
             tick()
 
-        if self.prior.kernel.trusted:
-            with devices.one_blas_thread():
-                devices.map_here(fill, parts)
-        else:  # a user's function may not be safe on two threads
-            for part in parts:
-                fill(part)
+        with track("kernel", len(parts), progress) as tick:
+            if trusted:
+                with devices.one_blas_thread():
+                    devices.map_here(fill, parts)
+            else:  # a user's function may not be safe on two threads
+                list(map(fill, parts))
+                check_symmetric(values, "The kernel")
+        values[np.diag_indices(size)] += self.prior.noise
+        return values

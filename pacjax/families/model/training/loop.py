@@ -13,8 +13,14 @@ from jax import Array
 
 from pacjax.data.arrays import Rows
 from pacjax.families.losses import check_loss_range
-from pacjax.families.model.training.objective import Batch, Controls, Fit, Objective, Readings
-from pacjax.families.model.training.surrogate import NUM_JITTERS
+from pacjax.families.model.training.objective import (
+    NUM_JITTERS,
+    Batch,
+    Controls,
+    Fit,
+    Objective,
+    Readings,
+)
 from pacjax.families.model.training.survey import Workload
 
 # One object, so that its compiled steps are shared by all analyses. Adam's bounds were no tighter,
@@ -24,8 +30,10 @@ _DEFAULT_OPTIMIZER = optax.rmsprop(0.02, decay=0.99, eps=1e-20, bias_correction=
 # Each step's noise is a window at a random place in a pool that is drawn afresh for each chunk.
 # That is many times cheaper than a draw per step, and no certificate rests on training noise.
 _NUM_WINDOWS = 1 << 13
-_NARROWEST_BLUR = 0.1
+# Shares of a typical score: the last blur of a user's loss, and the limits of a calibrated ramp.
+_NARROWEST_BLUR, _RAMPS = 0.1, (1e-4, 2.0)
 _BEFORE_TRAINING = Readings(loss=0.5, kl=0.0, overshoot=0.25, lowest=0.0, highest=1.0)
+_Source = tuple[Iterator[np.ndarray], np.random.Generator]
 
 
 @functools.partial(jax.jit, static_argnames=("optimizer", "shapes"))
@@ -90,9 +98,9 @@ class Trainer:
         optimizer = optimizer or _DEFAULT_OPTIMIZER
         self.objective, self.fit, self._rows = jax.device_put((objective, fit, rows))
         self.seen = _BEFORE_TRAINING
-        self._work, self._optimizer, self._rng = work, optimizer, rng
+        self._work, self._optimizer = work, optimizer
         self._num_rows, self._num_done = num_rows or len(rows.x), 0
-        self._batches = _batches(self._num_rows, work.batch_size, rng)
+        self._source = _batches(self._num_rows, work.batch_size, rng), rng
         # Weakly typed leaves would turn strong in the first chunk, and compile the steps twice.
         self._state = jax.tree.map(_strongly_typed, optimizer.init(self.fit))
         hypotheses = jax.eval_shape(lambda o, f: o.priors.at(f.settings), objective, fit)
@@ -114,7 +122,7 @@ class Trainer:
         if self.objective.loss is not None:
             return _NARROWEST_BLUR ** min(2 * self.time, 1)
         typical = self.seen.overshoot / max(self.seen.loss, 1e-9)
-        return max(share * min(max(typical, 1e-4), 2.0), least)
+        return max(share * float(np.clip(typical, *_RAMPS)), least)
 
     def advance(self, controls: Controls) -> None:
         """Take one chunk of steps. Their mean readings become ``seen``."""
@@ -122,42 +130,28 @@ class Trainer:
         times = self.time + np.arange(size) / (size * self._work.num_chunks)
         # Jitter left in the mean is paid for as KL, so every optimiser's steps taper to zero.
         paces = np.cos(times * np.pi / 2) ** 2
-        (self.fit, self._state), self.seen = self._chunk(
-            self.fit, controls, paces, self._batches, self._rng
-        )
+        (self.fit, self._state), self.seen = self._chunk(self.fit, controls, paces, self._source)
         self._num_done += 1
 
     def measure(self, fit: Fit) -> Readings:
         """The readings of a fit that stands still. Every fit gets the same rows and noise."""
         rng, work = np.random.default_rng(0), self._work
-        batches = _batches(self._num_rows, work.batch_size, rng)
-        still = np.zeros(work.chunk_size)
-        return self._chunk(jax.device_put(fit), Controls(1, 1, 1), still, batches, rng)[1]
+        source, still = (
+            (_batches(self._num_rows, work.batch_size, rng), rng),
+            np.zeros(work.chunk_size),
+        )
+        return self._chunk(jax.device_put(fit), Controls(1, 1, 1), still, source)[1]
 
     def _chunk(
-        self,
-        fit: Fit,
-        controls: Controls,
-        paces: np.ndarray,
-        batches: Iterator[np.ndarray],
-        rng: np.random.Generator,
+        self, fit: Fit, controls: Controls, paces: np.ndarray, source: _Source
     ) -> tuple[tuple[Fit, Any], Readings]:
-        dtype = fit.mean.dtype
+        dtype, (batches, rng) = fit.mean.dtype, source
         pool = rng.standard_normal(max(map(math.prod, self._shapes)) + _NUM_WINDOWS, dtype)
-        schedule = (
-            np.stack([next(batches) for _ in paces]),
-            rng.integers(_NUM_WINDOWS, size=(len(paces), 2), dtype=np.int32),
-            paces.astype(dtype),
-        )
+        places = np.stack([next(batches) for _ in paces])
+        starts = rng.integers(_NUM_WINDOWS, size=(len(paces), 2), dtype=np.int32)
+        given = (pool, (places, starts, paces.astype(dtype)), Controls(*map(dtype.type, controls)))
         carried, readings, finite = _steps(
-            self.objective,
-            (fit, self._state),
-            self._rows,
-            pool,
-            schedule,
-            Controls(*(dtype.type(value) for value in controls)),
-            self._optimizer,
-            self._shapes,
+            self.objective, (fit, self._state), self._rows, *given, self._optimizer, self._shapes
         )
         readings = Readings(*(np.asarray(part, np.float64) for part in readings))
         if self._num_done == 0:  # before a fault in the loss can pass for divergence

@@ -12,14 +12,12 @@ from jax import Array
 from pacjax.data.arrays import Rows
 from pacjax.families.model.hypotheses import Hypotheses, check_finite
 
-_NUM_DRAWS = 8
-_MOST_REDRAWS = 8
-_BATCH_SIZE = 256
-_NUM_EPOCHS = 100
-_FEWEST_STEPS, _MOST_STEPS = 2000, 30_000
-# Multiply-adds. A step of a small model takes more draws, up to this much work.
-_STEP_COST = 1 << 20
-_CHUNK_COST = 1 << 32
+_NUM_DRAWS, _MOST_REDRAWS, _BATCH_SIZE = 8, 8, 256
+_NUM_EPOCHS, _FEWEST_STEPS, _MOST_STEPS, _FEWEST_CHUNKS = 100, 2000, 30_000, 4
+# Multiply-adds: for each variable beside the model's own, and the most in a step and in a chunk.
+_PER_VARIABLE, _STEP_COST, _CHUNK_COST = 16, 1 << 20, 1 << 32
+# Where there is no gradient a step's draws are each other's baseline, so it needs a few.
+_FEWEST_FLAT_DRAWS, _MOST_DRAWS, _LONGEST_CHUNK = 4, 16, 25
 
 
 class Gradients(NamedTuple):
@@ -74,11 +72,9 @@ def survey(hypotheses: Hypotheses, rows: Rows, rng: np.random.Generator) -> Grad
 
 def size_up(hypotheses: Hypotheses, num_rows: int, found: Gradients, effort: float) -> Workload:
     batch_size = min(num_rows, _BATCH_SIZE)
-    cost = batch_size * hypotheses.score_row.structure.cost + 16 * hypotheses.num_noise
-    # Draws are each other's baseline where there is no gradient.
-    num_draws = min(max(_STEP_COST // cost, 1 if found.flat is None else 4), 16)
-    steps = min(max(_NUM_EPOCHS * num_rows / batch_size, _FEWEST_STEPS), _MOST_STEPS)
-    chunk_size = min(max(_CHUNK_COST // (num_draws * cost), 1), 25)
-    return Workload(
-        batch_size, num_draws, chunk_size, max(math.ceil(effort * steps / chunk_size), 4)
-    )
+    cost = batch_size * hypotheses.score_row.structure.cost + _PER_VARIABLE * hypotheses.num_noise
+    fewest = 1 if found.flat is None else _FEWEST_FLAT_DRAWS
+    num_draws = min(max(_STEP_COST // cost, fewest), _MOST_DRAWS)
+    steps = effort * min(max(_NUM_EPOCHS * num_rows / batch_size, _FEWEST_STEPS), _MOST_STEPS)
+    size = min(max(_CHUNK_COST // (num_draws * cost), 1), _LONGEST_CHUNK)
+    return Workload(batch_size, num_draws, size, max(math.ceil(steps / size), _FEWEST_CHUNKS))

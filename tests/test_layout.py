@@ -1,0 +1,45 @@
+"""The rules of docs/code.md that import-linter cannot state."""
+
+import ast
+from collections import Counter
+from pathlib import Path
+
+import pacjax
+
+ROOT = Path(pacjax.__file__).parent
+TREES = {
+    path.relative_to(ROOT.parent): ast.parse(path.read_text("utf-8")) for path in ROOT.rglob("*.py")
+}
+
+
+def nodes(kind):
+    return [
+        (path, n) for path, tree in TREES.items() for n in ast.walk(tree) if isinstance(n, kind)
+    ]
+
+
+def test_only_the_verbs_and_three_modules_lie_loose():
+    verbs = {"__init__", "__main__", "analysis", "comparison", "result", "_orthant", "mcmc"}
+    assert {path.stem for path in ROOT.glob("*.py")} - verbs == {"devices", "errors", "progress"}
+
+
+def test_one_class_per_name():
+    names = Counter(node.name.lstrip("_") for _, node in nodes(ast.ClassDef))
+    assert len(names) > 50 and not [name for name, count in names.items() if count > 1]
+
+
+def test_a_name_with_an_underscore_stays_in_its_package():
+    def owner(parts):
+        place = next((i for i, part in enumerate(parts) if part[0] == "_" != part[1]), None)
+        if place is not None and not ROOT.parent.joinpath(*parts[:place]).is_dir():
+            place -= 1  # a name in a module
+        return None if place is None else tuple(parts[:place])
+
+    imports = [
+        (path, [*node.module.split("."), alias.name])
+        for path, node in nodes(ast.ImportFrom)
+        for alias in node.names
+        if node.module.startswith("pacjax")
+    ]
+    private = [(path, parts) for path, parts in imports if owner(parts)]
+    assert private and not [item for item in private if item[0].parent.parts != owner(item[1])]
