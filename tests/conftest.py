@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -8,4 +9,8 @@ pytest.register_assert_rewrite("contract")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Most of the suite's time goes into compiling, which this shortens by a third.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+# Workers, notebooks and child processes share compiled code. `pytest --cache-clear` empties it.
+COMPILED = Path(__file__).parents[1] / ".pytest_cache" / "d" / "compiled"
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(COMPILED))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.03")
 os.environ.setdefault("MPLBACKEND", "agg")

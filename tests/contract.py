@@ -116,6 +116,7 @@ class Contract:
             words in text for words in ("McAllester", "test-set bound", "r_hat", "It covers")
         )
 
+    @pytest.mark.slow
     def test_new_data_and_seeds_compile_nothing(self, case):
         assert case.result
         with nothing_compiles():
@@ -123,6 +124,7 @@ class Contract:
                 x, sides, _ = datasets.teacher(60, 3, seed=seed)
                 case.analyze(x, np.where(sides, "yes", "no"), seed=seed)
 
+    @pytest.mark.slow
     def test_coin_flips_get_no_bound_under_a_half(self, case):
         flips = np.random.default_rng(0).choice(["no", "yes"], 60)
         result = case.analyze(y=flips, **case.for_coin_flips)

@@ -17,6 +17,7 @@ def fixed_labeling(signs, x):
     return x @ jnp.asarray(signs, float)
 
 
+@pytest.mark.slow
 def test_delta_is_divided():
     """Every true risk is ½, and one of the 16 priors fits the four coin flips by luck."""
     labelings = itertools.product((-1, 1), repeat=4)
@@ -48,12 +49,14 @@ def moons():
     return pacjax.compare(named, x[:300], y[:300], test=(x[300:], y[300:]), effort=0.05)
 
 
+@pytest.mark.slow
 def test_curved_priors_beat_the_linear_one_on_noisy_moons(moons):
     assert list(moons.table.index[-2:]) == ["linear", "broken"]
     assert moons.best.bound == moons.table["bound"].min()
     assert (moons.table["gap"].iloc[:-1] > 0).all()
 
 
+@pytest.mark.slow
 def test_a_failure_leaves_a_row_and_keeps_its_share(moons):
     assert "division by zero" in moons.table.loc["broken", "error"]
     assert "broken failed" in str(moons) and "broken failed" in moons._repr_html_()
@@ -61,12 +64,14 @@ def test_a_failure_leaves_a_row_and_keeps_its_share(moons):
         assert sum(result.delta_budget.values()) == pytest.approx(0.01)
 
 
+@pytest.mark.slow
 def test_ties_are_marked(moons):
     assert "rbf again" in moons.table.loc["rbf", "tied_with"]
     assert moons.table.loc["linear", "tied_with"] == ""
 
 
 @pytest.mark.parametrize("tolerance", ["auto", "best", 0, 0.45])
+@pytest.mark.slow
 def test_coin_flips(tolerance):
     rng = np.random.default_rng(0)
     named = {"linear": priors.linear(), "narrow": priors.rbf(0.05), "nngp": priors.nngp(noise=0.1)}
@@ -88,6 +93,7 @@ def test_refusals():
     [(datasets.cancer, 0.10), (functools.partial(datasets.cancer, False), 0.17)],
     ids=["cancer", "cancer-raw"],
 )
+@pytest.mark.slow
 def test_noisy_tables_get_a_useful_soft_target(data, most):
     x, y, test = data()
     result = pacjax.analyze(priors.linear(), x, y, test=test, effort=0.2)

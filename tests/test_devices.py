@@ -19,6 +19,8 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import pacjax
 from pacjax import devices, priors
 
+pytestmark = pytest.mark.slow
+
 
 def start(*arguments, num_devices=1):
     settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(num_devices)}

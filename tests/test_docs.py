@@ -16,6 +16,7 @@ SOURCES = [path for path in sorted((ROOT / "pacjax").rglob("*.py")) if ">>>" in 
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_pages(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(), {}

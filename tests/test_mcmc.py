@@ -10,6 +10,8 @@ from numpyro.infer import MCMC
 import pacjax
 from pacjax import priors
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def result():

@@ -34,6 +34,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_known_probabilities(name):
     cov, truth, largest = CASES[name]
     found = pacjax.orthant(cov())

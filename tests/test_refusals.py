@@ -113,6 +113,7 @@ def test_one_row_with_both_labels(prior):
         pacjax.analyze(prior, x, y, tolerance=0)
 
 
+@pytest.mark.slow
 def test_xor_names_a_tolerance_that_works():
     x, y = np.array([[1.0, 1], [-1, -1], [1, -1], [-1, 1]]), [1, 1, 0, 0]
     message = r"not reached.*fewest errors seen was 1 in 4 rows. Pass tolerance=0.251"
@@ -122,6 +123,7 @@ def test_xor_names_a_tolerance_that_works():
     assert pacjax.analyze(priors.linear(), x, y, tolerance=0.251, effort=0.1).train_loss == 0.25
 
 
+@pytest.mark.slow
 def test_a_loss_that_leaves_its_range_after_the_runs_names_the_cost_of_a_retry():
     options = {"loss": lambda s, y: 2.0 * (jnp.abs(s) > 1e6), "method": "variational"}
     with pytest.raises(ValueError, match="loss must lie in") as caught:

@@ -15,6 +15,8 @@ from released import FIXTURES
 import pacjax
 from pacjax.cli import _cache
 
+pytestmark = pytest.mark.slow
+
 SAVED = FIXTURES / "format1_rbf.nc"
 ANALYZE = "-m pacjax analyze d.npz --target y --effort 0.1 --prior p.py:prior"
 PRIOR = "import pacjax\nprior = pacjax.priors.rbf()\n"

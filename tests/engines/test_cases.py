@@ -15,6 +15,8 @@ from scipy import special
 import pacjax
 from pacjax import priors
 
+pytestmark = pytest.mark.slow
+
 LINEAR = priors.linear(intercept=False)
 
 

@@ -17,10 +17,13 @@ CASES = {
     "variational": Case(VARIATIONAL, priors.linear(), {"method": "variational"}),
     "learned": Case(DIRECT, priors.linear(), {"prior_fraction": 0.3}),
 }
+QUICK = ("direct", "annealed", "gp", "variational")
 
 
 class TestEngines(Contract):
-    @pytest.fixture(params=CASES)
+    @pytest.fixture(
+        params=[n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in CASES]
+    )
     def case(self, request):
         return CASES[request.param]
 

@@ -80,22 +80,26 @@ def version_space_masses():
     return np.array([masses(runs_of(starved_plan(y, 0), y), y) for y in SEPARABLE])
 
 
+@pytest.mark.slow
 def test_version_spaces_fill_the_prior():
     totals = version_space_masses().sum(axis=(0, 2))
     assert abs(z_score(totals)) < 5
     assert z_score(1.04 * totals) > 5
 
 
+@pytest.mark.slow
 def test_dropping_dead_runs_would_be_seen():
     each = version_space_masses()
     num_live = np.maximum((each > 0).sum(axis=2), 1)
     assert z_score((each.sum(axis=2) * NUM_RUNS / num_live).sum(axis=0)) > 5
 
 
+@pytest.mark.slow
 def test_not_dividing_by_the_number_of_runs_would_be_seen():
     assert z_score(NUM_RUNS * version_space_masses().sum(axis=(0, 2))) > 5
 
 
+@pytest.mark.slow
 def test_adapting_the_step_size_would_be_seen(monkeypatch):
     module = importlib.import_module("pacjax.engines.anneal.run")
     move, advance = module.hamiltonian_move, module.advance.__wrapped__
@@ -112,6 +116,7 @@ def test_adapting_the_step_size_would_be_seen(monkeypatch):
     assert abs(z_score(totals)) > 5
 
 
+@pytest.mark.slow
 def test_adapting_the_stopping_point_would_be_seen():
     """Stop at the prior if it already holds a particle that agrees."""
     totals = 0
@@ -127,6 +132,7 @@ def test_adapting_the_stopping_point_would_be_seen():
     [(None, False, 1.15), (1.0, False, 1.05), (None, True, 1.15)],
     ids=["gibbs", "tolerance set", "coordinate moves"],
 )
+@pytest.mark.slow
 def test_soft_targets(tolerance, flat, inflation):
     """Each hypothesis has at most one error on four of the eight labelings.
 
@@ -167,6 +173,7 @@ def test_the_direct_sampler_pays_for_the_draws_that_it_rejects():
 
 
 @pytest.mark.parametrize("num_dims", [8, 300], ids=["a full frame", "a low-rank frame"])
+@pytest.mark.slow
 def test_hamiltonian_moves_keep_their_target(num_dims):
     """For z from the prior, moves must not change the mean of φ(z)·g, whatever g is."""
     rng, size = np.random.default_rng(0), 8000
@@ -213,6 +220,7 @@ def trivariate_orthant(cov):
     ],
     ids=["direct", "annealed", "variational", "process", "process, tolerance set"],
 )
+@pytest.mark.slow
 def test_the_weights_that_reach_the_certificate(noise, options):
     """From `analyze` to the result, so that no step after a sampler can inflate them."""
     prior = (

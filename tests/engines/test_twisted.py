@@ -40,6 +40,7 @@ def z_score(values, truth):
     ],
     ids=["hard", "gibbs", "tolerance", "blurred", "probit", "floored probit", "blurred gibbs"],
 )
+@pytest.mark.slow
 def test_the_version_spaces_of_all_labelings_fill_the_prior(cov, target, price, blur):
     """Two particles and random sites. The same runs show that the test sees each mistake."""
     rng, num_repeats = np.random.default_rng(0), 250

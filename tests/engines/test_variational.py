@@ -71,6 +71,7 @@ def test_weights_are_the_density_ratio_at_the_rounded_draws():
     np.testing.assert_allclose(run.log_weights, -log_ratios - math.log(12), atol=1e-10, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_eight_labelings_of_three_rows_share_out_the_prior():
     angles = np.radians([0, 50, 110])
     x = np.column_stack([np.cos(angles), np.sin(angles)])
@@ -110,6 +111,7 @@ def test_a_number_fixes_its_run_and_a_new_seed_compiles_nothing():
         assert not np.isin(run.particles, again.particles).any()
 
 
+@pytest.mark.slow
 def test_a_narrowed_prior_is_on_the_grid_is_paid_for_and_learns_nothing_from_coin_flips():
     rng = np.random.default_rng(1)
     x = rng.normal(size=(40, 20))
@@ -141,6 +143,7 @@ def test_a_narrowed_prior_is_on_the_grid_is_paid_for_and_learns_nothing_from_coi
     [optax.adamw(0.03), optax.polyak_sgd(3.0), optax.lbfgs()],
     ids=["needs params", "needs the value", "needs the function"],
 )
+@pytest.mark.slow
 def test_any_optimiser(optimizer):
     rows = as_rows(X, Y)
     assert certificate(prepare(PLANE, rows, optimizer=optimizer), rows) < 0.13
@@ -173,6 +176,7 @@ def looping(x):
 
 
 @pytest.mark.parametrize("model", [stump, looping])
+@pytest.mark.slow
 def test_models_without_a_gradient_are_trained_too(model):
     rows = as_rows(X, X[:, 1] > 0.5)
     assert certificate(prepare(model, rows, effort=1), rows) < 0.1

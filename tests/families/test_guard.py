@@ -99,6 +99,7 @@ def centred_by_callback(x):
     ],
     ids=["one row in 2,000", "a param's start", "position", "behind a callback"],
 )
+@pytest.mark.slow
 def test_a_dependence_on_other_rows_is_refused(model):
     with pytest.raises(ValueError, match=r"depends on other rows|plain NumPyro"):
         check_prior(model, np.random.default_rng(0).normal(size=(2000, 2)))
@@ -143,6 +144,7 @@ def in_bfloat16(x):
     ],
     ids=["an offset", "rows on a step", "sensitive", "infinite", "bfloat16"],
 )
+@pytest.mark.slow
 def test_rounding_alone_raises_no_alarm(model):
     x = np.random.default_rng(0).integers(100, size=(500, 2))
     assert np.isfinite(check_prior(model, x, lambda s, y: jnp.round(s / 3 * 3) > y)).mean() > 0.9
@@ -153,6 +155,7 @@ def far_off(scores, y):
 
 
 @pytest.mark.parametrize("dtype", [float, int])
+@pytest.mark.slow
 def test_labels_are_not_rounded_before_the_loss(dtype):
     y = (1.7e9 + np.random.default_rng(0).uniform(-50, 50, 400)).astype(dtype)
     x, y, test = np.ones((200, 1)), y[:200], (np.ones((200, 1)), y[200:])
@@ -174,6 +177,7 @@ def by_float32_operations(scores, y):
 
 
 @pytest.mark.parametrize("loss", [by_callback, by_float32_operations])
+@pytest.mark.slow
 def test_a_loss_for_float32_alone_works_until_that_rounds_the_labels(loss):
     y = np.linspace(-1, 1, len(X))
     result = pacjax.analyze(linear, X, y, loss=loss, **QUICK)

@@ -18,6 +18,8 @@ from pacjax.families.model import learning
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.model.hypotheses import compile_model
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"method": "variational", "prior_fraction": 0.5, "effort": 0.25, "progress": False}
 
 

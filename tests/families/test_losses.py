@@ -41,6 +41,7 @@ def test_chunks_give_what_numpy_does_at_once(num_classes, monkeypatch):
     np.testing.assert_allclose(votes, picks.mean(axis=0), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_billion_scores_pass_through_small_chunks(monkeypatch):
     rng, sizes, chunk_losses = np.random.default_rng(0), set(), chunked._chunk_losses
 
@@ -81,6 +82,7 @@ def test_nan_never_agrees():
     assert (found.totals.tolist(), found.num_non_finite) == ([2, 2, 1], 2)
 
 
+@pytest.mark.slow
 def test_cost_weighted_errors():
     def cost(scores, y):
         return jnp.where(y == 1, 1.0 * (scores <= 0), 0.2 * (scores >= 0))
@@ -97,6 +99,7 @@ def test_cost_weighted_errors():
     assert result.vote_bound is None
 
 
+@pytest.mark.slow
 def test_clipped_regression():
     def clipped(scores, y):
         return jnp.minimum((scores - y) ** 2, 1)

@@ -48,6 +48,7 @@ LAWS = {
 
 
 @pytest.mark.parametrize("name", LAWS)
+@pytest.mark.slow
 def test_noise_becomes_the_law(name):
     """Against NumPyro's sampler, on a projection of two independent draws; false alarms 1e-4."""
     law, counter, rng = LAWS[name](), Noise(), np.random.default_rng(0)
@@ -87,6 +88,7 @@ def equinox_network(x):
 
 
 @pytest.mark.parametrize("prior", [horseshoe, linen_network, nnx_network, equinox_network])
+@pytest.mark.slow
 def test_the_samples_fit_the_rows_when_numpyro_replays_them(prior, tmp_path):
     result = pacjax.analyze(prior, X, Y, tolerance=0, effort=0.02)
 
@@ -99,6 +101,7 @@ def test_the_samples_fit_the_rows_when_numpyro_replays_them(prior, tmp_path):
     assert (pacjax.load(tmp_path / "saved.nc", prior).predict(X) == Y).all()
 
 
+@pytest.mark.slow
 def test_weights_that_a_misspelt_key_left_out_are_named():
     given = {"layers_2.kernel": dist.Normal(), "layers_0.kernal": dist.Normal()}
     result = pacjax.analyze(lambda x: linen_network(x, given), X[:3], Y[:3], effort=0.02)
@@ -106,6 +109,7 @@ def test_weights_that_a_misspelt_key_left_out_are_named():
 
 
 @pytest.mark.parametrize("num_classes", [2, 3])
+@pytest.mark.slow
 def test_a_model_that_ends_in_a_likelihood(num_classes):
     def model(x, y=None):
         shape = [3] if num_classes == 2 else [3, 3]

@@ -42,6 +42,7 @@ def test_mass_and_held_out_loss_in_closed_form():
     assert not result.warnings
 
 
+@pytest.mark.slow
 def test_the_two_engines_agree():
     x, y, test = datasets.digits_3_8()
     prior = priors.gp(lambda a, b: a @ b.T + 1)
@@ -103,12 +104,14 @@ def test_best_is_tighter_than_the_version_space_that_auto_keeps():
 
 @pytest.mark.parametrize("tolerance", ["auto", "best", 0.4])
 @pytest.mark.parametrize("num_columns", [2, 20], ids=["singular", "regular"])
+@pytest.mark.slow
 def test_coin_flips_get_no_bound_under_a_half(num_columns, tolerance):
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(120, num_columns)) / 2, rng.integers(2, size=120)
     assert pacjax.analyze(priors.rbf(), x, y, tolerance=tolerance, effort=0.1).bound > 0.5
 
 
+@pytest.mark.slow
 def test_a_users_loss_is_averaged_over_the_conditional_process():
     def loss(scores, y):
         return jnp.minimum((scores - y) ** 2, 1)
@@ -137,6 +140,7 @@ def own_rbf(a, b):
 
 
 @pytest.mark.parametrize("own", [False, True], ids=["ready", "own"])
+@pytest.mark.slow
 def test_a_learned_prior_predicts_the_same_after_loading(own, tmp_path):
     (x, y), (new, _) = datasets.moons(120), datasets.moons(30, seed=1)
     prior = priors.gp(own_rbf) if own else priors.rbf()
@@ -150,6 +154,7 @@ def test_a_learned_prior_predicts_the_same_after_loading(own, tmp_path):
             pacjax.load(tmp_path / "result.nc", prior=LINEAR)
 
 
+@pytest.mark.slow
 def test_a_learned_length_scale_beats_a_poor_one_on_a_real_table():
     x, y, _ = datasets.cancer()
     poor, split = (
@@ -219,6 +224,7 @@ def test_the_held_out_loss_of_a_step_is_unbiased(centre):
     assert prior_loss(priors.rbf(), rows, loss) == pytest.approx(truth, abs=5 * error)
 
 
+@pytest.mark.slow
 def test_noise_under_the_rank_cut_off_is_not_dropped_from_the_training_loss():
     """The noise flips a tenth of the signs, so no draw can truly agree with all these rows."""
     x = np.random.default_rng(0).normal(size=(1500, 1))

@@ -33,6 +33,7 @@ LAWS = {
 
 
 @pytest.mark.parametrize("name", LAWS)
+@pytest.mark.slow
 def test_quantiles_are_scipys(name):
     law, reference = LAWS[name]
     tail = special.ndtr(-np.abs(Z.astype(float)))
@@ -85,6 +86,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_the_mass_beyond_a_threshold(name):
     law, x, mass = CASES[name]
     result = pacjax.analyze(lambda x: numpyro.sample("t", law()) - x, [x], [1], effort=0.1)
@@ -92,6 +94,7 @@ def test_the_mass_beyond_a_threshold(name):
     assert not result.warnings
 
 
+@pytest.mark.slow
 def test_draws_past_what_float32_can_follow_are_named():
     def prior(x):
         return numpyro.sample("b", dist.Laplace()) + numpyro.sample("u", dist.Laplace()) * 1e3 - x

@@ -26,6 +26,7 @@ def angle_loss(result):
     return abs(math.atan2(result.weights[1], result.weights[0])) / math.pi
 
 
+@pytest.mark.slow
 def test_failure_rates_on_a_teacher():
     failures, delta, m = collections.Counter(), 0.3, 60
     for seed in range(2000):

@@ -70,6 +70,7 @@ def assert_same_result(first, second):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_format_1_loads_and_predicts_as_when_it_was_written(name, tmp_path):
     expected = json.loads((FIXTURES / "format1.json").read_text())[name]
     x = (pd.DataFrame if isinstance(expected["x"], dict) else np.array)(expected["x"])
@@ -89,6 +90,7 @@ def test_format_1_loads_and_predicts_as_when_it_was_written(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_a_saved_result_is_extended_by_repeating_its_analysis(name):
     """Within Monte Carlo error, since another machine rounds the samplers otherwise."""
     saved = pacjax.load(FIXTURES / f"format1_{name}.nc")

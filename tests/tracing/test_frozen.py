@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import os
 import subprocess
 import sys
 
@@ -43,6 +44,7 @@ HIDING = {
 
 
 @pytest.mark.parametrize("how", HIDING)
+@pytest.mark.slow
 def test_priors_that_differ_in_a_large_array(how):
     for centre, truth in ((1, -1.728), (-1, -18.410)):
         prior = centred_on(HIDING[how](np.full(300, centre, np.float32)))
@@ -50,6 +52,7 @@ def test_priors_that_differ_in_a_large_array(how):
 
 
 @pytest.mark.parametrize("how", HIDING)
+@pytest.mark.slow
 def test_kernels_that_differ_in_a_large_array(how):
     for shared, truth in ((0, -10 * math.log(2)), (1, -math.log(11))):
         read = HIDING[how](np.full(300, shared, np.float32))  # JAX 0.10 may round a float64 one
@@ -58,6 +61,7 @@ def test_kernels_that_differ_in_a_large_array(how):
 
 
 @pytest.mark.parametrize("how", HIDING)
+@pytest.mark.slow
 def test_losses_that_differ_in_a_large_array(how):
     for floor in (0.25, 0.75):
         read = HIDING[how](np.full(300, floor, np.float32))
@@ -66,9 +70,11 @@ def test_losses_that_differ_in_a_large_array(how):
         assert result.train_loss == pytest.approx(floor, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_pair_of_priors_gives_what_each_gives_alone():
     """The array has a random size and depth. It is then edited, which must change nothing."""
     pipe = {"stdout": subprocess.PIPE, "text": True}
+    pipe["env"] = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     with subprocess.Popen([sys.executable, nested_priors.__file__], **pipe) as alone:
         seconds = []
         for seed in nested_priors.SEEDS:
@@ -147,6 +153,7 @@ def own_kernel(array):
 
 
 @pytest.mark.parametrize("make", [own_model, own_kernel])
+@pytest.mark.slow
 def test_edits_after_the_call_change_nothing(make, tmp_path):
     dtype = np.float32 if make is own_model else np.float64  # so that JAX takes views, not copies
     original = np.random.default_rng(0).normal(1, 1, size=(4, 100)).astype(dtype)
@@ -207,6 +214,7 @@ def test_a_callback_that_changes_is_refused_at_every_use(tmp_path):
     assert result.predict(ROWS).all()
 
 
+@pytest.mark.slow
 def test_a_loss_whose_callback_changes_is_refused():
     floor = np.array(0.25, np.float32)
 
@@ -260,6 +268,7 @@ def test_keys_that_only_make_constants_are_allowed():
 
 @pytest.mark.parametrize(("saved", "other"), [(0.02, 1e-4), (1e-4, 2e-4), (4e5, 8e5)])
 @pytest.mark.parametrize("own", [False, True], ids=["ready", "own"])
+@pytest.mark.slow
 def test_load_tells_length_scales_apart_where_the_rows_do_not(own, saved, other, tmp_path):
     def make(scale):
         return priors.gp(functools.partial(bell, scale=scale)) if own else priors.rbf(scale)
