@@ -1,5 +1,6 @@
 """Compiled code kept between runs. It is run as found, so nobody else may be able to write it."""
 
+import contextlib
 import os
 import stat
 import sys
@@ -31,6 +32,16 @@ def private_folder() -> Path:
     return folder
 
 
+def _trim(folder: Path) -> None:
+    """Keep the newest entries. JAX's own limit rereads them all at every write: 1 s for 5,000."""
+    total = 0
+    with contextlib.suppress(OSError):  # another run may be trimming too
+        for entry in sorted(folder.glob("*-cache"), key=lambda path: -path.stat().st_mtime):
+            total += entry.stat().st_size
+            if total > _MAX_BYTES:
+                entry.unlink()
+
+
 def enable() -> None:
     import jax
 
@@ -43,7 +54,7 @@ def enable() -> None:
         advice = f"Set {_VARIABLE} to another folder, or to off"
         print(f"pacjax: compiled code is not kept: {error}. {advice}.", file=sys.stderr)
         return
-    jax.config.update("jax_compilation_cache_max_size", _MAX_BYTES)
+    _trim(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # A damaged entry or a full disk only costs a compilation.

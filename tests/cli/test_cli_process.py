@@ -5,7 +5,6 @@ import signal
 import stat
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -98,18 +97,11 @@ def test_the_cache_is_private_or_unused(monkeypatch):
         _cache.private_folder()
 
 
-def test_the_cache_keeps_to_its_size():
-    program = """
-        import jax
-        from pacjax.cli import _cache
-        _cache._MAX_BYTES = 20_000
-        _cache.enable()
-        for size in range(1, 20):
-            jax.jit(jax.numpy.cumsum)(jax.numpy.ones(size))
-    """
-    old = _cache.private_folder() / "from_the_first_release-cache"
-    old.write_bytes(bytes(19_000))
-    Path("fill.py").write_text(textwrap.dedent(program))
-    assert start("fill.py").communicate() == ("", "")
-    assert 10_000 < sum(path.stat().st_size for path in old.parent.glob("*-cache")) <= 20_000
-    assert not old.exists()
+def test_the_cache_drops_its_oldest_entries(monkeypatch):
+    folder = _cache.private_folder()
+    for age in range(3):
+        (folder / f"{age}-cache").write_bytes(bytes(10))
+        os.utime(folder / f"{age}-cache", (100 - age, 100 - age))
+    monkeypatch.setattr(_cache, "_MAX_BYTES", 25)
+    _cache._trim(folder)
+    assert sorted(os.listdir(folder)) == ["0-cache", "1-cache"]
