@@ -43,7 +43,7 @@ def moons():
         "broken": lambda x: 1 / 0,
         "rbf": priors.rbf(),
         "rbf again": priors.rbf(),
-        "mlp": priors.mlp((12,)),
+        "mlp": priors.mlp((8,), "tanh"),
     }
     x, y = datasets.moons(600, noise=0.15)
     return pacjax.compare(named, x[:300], y[:300], test=(x[300:], y[300:]), effort=0.05)

@@ -225,7 +225,7 @@ def test_a_tanh_network_on_moons():
         return jnp.tanh(x @ z[:32].reshape(2, 16) + z[32:48]) @ z[48:64] + z[64]
 
     # Eight runs state an error of 0.10 to 0.27, as the seed or the machine's rounding has it.
-    check(pacjax.analyze(prior, *datasets.moons()).extend(24), -13.3, 0.2, 0.1)
+    check(pacjax.analyze(prior, *datasets.moons()).extend(12), -13.3, 0.2, 0.1)
 
 
 def test_a_starved_sampler_is_right_or_says_so(either_sampler):

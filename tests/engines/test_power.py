@@ -102,7 +102,7 @@ def test_not_dividing_by_the_number_of_runs_would_be_seen():
 @pytest.mark.slow
 def test_adapting_the_step_size_would_be_seen(monkeypatch):
     module = importlib.import_module("pacjax.engines.anneal.run")
-    move, advance = module.hamiltonian_move, module.advance.__wrapped__
+    move, advance = moves.hamiltonian_move, module.advance.__wrapped__
 
     def adapted(problem, potential, steer, frame, step_size, num_steps, walkers, *rest):
         """Shorter steps the nearer the population is to the target."""
@@ -110,7 +110,7 @@ def test_adapting_the_step_size_would_be_seen(monkeypatch):
         return move(problem, potential, steer, frame, step_size, num_steps, walkers, *rest)
 
     plans = {y: starved_plan(y, 0) for y in SEPARABLE}
-    monkeypatch.setattr(module, "hamiltonian_move", adapted)
+    monkeypatch.setattr(moves, "hamiltonian_move", adapted)
     monkeypatch.setattr(module, "advance", jax.jit(lambda *args: advance(*args)))
     totals = sum(masses(runs_of(plans[y], y), y).sum(axis=1) for y in SEPARABLE)
     assert abs(z_score(totals)) > 5

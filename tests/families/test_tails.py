@@ -11,6 +11,8 @@ import pacjax
 from pacjax.errors import RETRY
 from pacjax.families.model.whitening.rules import Noise, draw
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 Z = np.array([-12, -8, -5, -2, -0.3, 0.3, 2, 5, 8, 12], np.float32)
 
 

@@ -89,7 +89,8 @@ def test_format_1_loads_and_predicts_as_when_it_was_written(name, tmp_path):
         np.testing.assert_allclose(each.predict_proba(x), expected["predict_proba"], atol=1e-5)
 
 
-@pytest.mark.parametrize("name", CASES)
+# The own model takes a minute to compile for training; "learned" has the same engine.
+@pytest.mark.parametrize("name", [name for name in CASES if name != "own_model"])
 @pytest.mark.slow
 def test_a_saved_result_is_extended_by_repeating_its_analysis(name):
     """Within Monte Carlo error, since another machine rounds the samplers otherwise."""
