@@ -8,20 +8,9 @@ pytest.register_assert_rewrite("contract")
 # Two test workers on two cores: BLAS threads that spin would only slow each other down.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Most of the suite's time goes into compiling, which this shortens by a third.
-FLAGS = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
-os.environ.setdefault("XLA_FLAGS", f"{FLAGS} --xla_cpu_parallel_codegen_split_count=1")
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 # Workers, notebooks and child processes share compiled code. `pytest --cache-clear` empties it.
 COMPILED = Path(__file__).parents[1] / ".pytest_cache" / "d" / "compiled"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(COMPILED))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.03")
 os.environ.setdefault("MPLBACKEND", "agg")
-
-
-@pytest.fixture
-def unoptimised():
-    """For a model that no other test uses, and that takes far longer to compile than to run."""
-    import jax  # it reads the settings above when it is imported
-
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)

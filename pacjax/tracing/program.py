@@ -40,7 +40,8 @@ class Program:
     @classmethod
     def of(cls, function: Callable[..., Any], *examples: Any) -> "Program":
         leaves, arguments = jax.tree.flatten(examples)
-        with afresh():
+        # A product keeps the precision that it was traced with, wherever it is run later.
+        with afresh(), jax.default_matmul_precision("highest"):
             traced, outputs = jax.make_jaxpr(function, return_shape=True)(*examples)
         traced = lifted(traced, leaves)
         if any(isinstance(value, jax.Ref) for value in internals.constants(traced)):

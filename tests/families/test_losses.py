@@ -64,11 +64,14 @@ def test_a_margin_below_bfloat16_still_agrees(size):
         assert not linear_classifiers(rows.x).evaluate(z, rows).totals.any()
 
 
-def test_products_ask_for_the_highest_precision():
+@pytest.mark.parametrize("inside_analyze", [True, False])
+def test_products_ask_for_the_highest_precision(inside_analyze):
     x = np.ones((4, 2), np.float32)
     with jax.default_matmul_precision("bfloat16"):
-        result = pacjax.analyze(priors.linear(), x, np.ones(4), effort=0.1)
-    hypotheses = result._classifiers.hypotheses
+        hypotheses = compile_model(priors.linear(), x).hypotheses
+        if inside_analyze:
+            result = pacjax.analyze(priors.linear(), x, np.ones(4), effort=0.1)
+            hypotheses = result._classifiers.hypotheses
     with devices.precision(np.float32):
         arguments = (np.ones((5, 3), np.float32), rows_of(x, np.ones(4)), np.ones(4, bool), None)
         text = chunked._chunk_losses.lower(hypotheses, *arguments).as_text()

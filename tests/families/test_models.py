@@ -49,7 +49,7 @@ LAWS = {
 
 @pytest.mark.parametrize("name", LAWS)
 @pytest.mark.slow
-def test_noise_becomes_the_law(name, unoptimised):
+def test_noise_becomes_the_law(name):
     """Against NumPyro's sampler, on a projection of two independent draws; false alarms 1e-4."""
     law, counter, rng = LAWS[name](), Noise(), np.random.default_rng(0)
     jax.eval_shape(lambda: draw(law, (2,), counter))
@@ -89,7 +89,7 @@ def equinox_network(x):
 
 @pytest.mark.parametrize("prior", [horseshoe, linen_network, nnx_network, equinox_network])
 @pytest.mark.slow
-def test_the_samples_fit_the_rows_when_numpyro_replays_them(prior, tmp_path, unoptimised):
+def test_the_samples_fit_the_rows_when_numpyro_replays_them(prior, tmp_path):
     result = pacjax.analyze(prior, X, Y, tolerance=0, effort=0.02)
 
     def replay(draw):
