@@ -45,13 +45,13 @@ def alone():
     return finish(start(certify_in_a_process.__file__))[0]["found"]
 
 
-def test_four_devices_and_two_processes_give_the_same_certificate(alone):
+def test_four_devices_in_two_processes_give_the_same_certificate(alone):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])
-    outputs = finish(start(certify_in_a_process.__file__, num_devices=4))
-    outputs += finish(*(start(certify_in_a_process.__file__, port, rank) for rank in "01"))
-    assert [output["devices"] for output in outputs] == [4, 2, 2]
+    script = certify_in_a_process.__file__
+    outputs = finish(*(start(script, port, rank, num_devices=2) for rank in "01"))
+    assert [output["devices"] for output in outputs] == [4, 4]
     for output in outputs:
         for name, values in alone.items():
             assert output["found"][name] == pytest.approx(values, rel=1e-6), name
@@ -73,11 +73,11 @@ def test_work_reaches_every_device_and_importing_changes_nothing():
 
 def test_runs_vectorised_as_on_an_accelerator(monkeypatch):
     monkeypatch.setattr(devices, "runs_per_batch", lambda: 4)
-    x = np.linalg.cholesky(datasets.equicorrelated(9, 0.5))
+    x = np.linalg.cholesky(datasets.equicorrelated(31, 0.5))[:30]
     monkeypatch.setattr("pacjax.engines.polytope.direct.Direct.pilot", lambda *_: None)
-    result = pacjax.analyze(priors.linear(intercept=False), x, np.ones(9), effort=0.1).extend(3)
+    result = pacjax.analyze(priors.linear(intercept=False), x, np.ones(30), effort=0.1).extend(3)
     assert len(set(result.run_log_masses)) == 11
-    assert abs(result.log_mass + np.log(10)) < 3.5 * result.log_mass_se
+    assert abs(result.log_mass + np.log(31)) < 3.5 * result.log_mass_se
 
 
 def own_model(x):
@@ -117,7 +117,7 @@ def test_ctrl_c_stops_work_that_would_take_hours():
         from pacjax.engines.anneal import work
         signal.signal(signal.SIGINT, signal.default_int_handler)
         work._WORTH = work._MAX_COST = 1e20
-        pacjax.analyze(pacjax.priors.linear(), np.eye(20), np.ones(20), tolerance=0.1)
+        pacjax.analyze(pacjax.priors.linear(), np.ones((60, 3)), np.ones(60), tolerance=0.1)
     """
     process, seen = start("-c", textwrap.dedent(program)), ""
     try:

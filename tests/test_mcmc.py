@@ -1,5 +1,6 @@
 import math
 
+import datasets
 import jax
 import numpy as np
 import numpyro
@@ -51,6 +52,6 @@ def test_refusals(result):
         explore(result, {"w": -np.ones(4)})
     with pytest.raises(ValueError, match="Gaussian process"):
         pacjax.VersionSpaceKernel(pacjax.analyze(priors.rbf(), np.eye(4), np.ones(4)))
-    soft = pacjax.analyze(priors.linear(), np.eye(4), np.ones(4), tolerance=0.3, effort=0.1)
+    soft = pacjax.analyze(priors.linear(), *datasets.teacher(60, 3)[:2], tolerance=0.1, effort=0.1)
     with pytest.raises(ValueError, match="tolerance=0"):
         pacjax.VersionSpaceKernel(soft)

@@ -95,6 +95,7 @@ def test_holdout_rows_are_random_and_not_certified(run):
 
 
 @pytest.mark.parametrize("more", ["", "--holdout 0.25 --seed 2", "--prior-fraction 0.4"])
+@pytest.mark.slow
 def test_the_rows_that_type_the_columns_are_not_certified(run, more, monkeypatch):
     seen, shape_by = [], readers.shape_by
     monkeypatch.setattr(readers, "shape_by", lambda *args: seen.append(args[0]) or shape_by(*args))

@@ -151,6 +151,7 @@ def test_soft_targets(tolerance, flat, inflation):
         assert z_score(wrong_sign, 4) < -5
 
 
+@pytest.mark.slow
 def test_the_direct_sampler():
     totals = 0
     for number, labels in enumerate(SEPARABLE):
@@ -161,6 +162,7 @@ def test_the_direct_sampler():
     assert z_score(1.05 * totals) > 5
 
 
+@pytest.mark.slow
 def test_the_direct_sampler_pays_for_the_draws_that_it_rejects():
     """The first of six weights is positive and the largest in size: ten walls, a mass of 1/12."""
     x = np.float32(np.column_stack([np.ones(10), np.vstack([np.eye(5), -np.eye(5)])]))

@@ -66,6 +66,7 @@ def test_the_version_spaces_of_all_labelings_fill_the_prior(cov, target, price, 
 
 
 @pytest.mark.parametrize("strength", [0.0, 0.3, 2.0])
+@pytest.mark.slow
 def test_unbiased_through_resampling_and_blocks(strength, monkeypatch):
     monkeypatch.setattr(sampler, "_BLOCK", 5)
     monkeypatch.setattr(sampler, "_STRIDE", 2)

@@ -157,6 +157,7 @@ def test_bad_optimisers_are_named():
         prepare(PLANE, rows, optimizer=optax.adam)
 
 
+@pytest.mark.slow
 def test_training_that_does_harm_is_thrown_away():
     rows = as_rows(X, Y)
     uphill = optax.stateless(lambda grad, fit: jax.tree.map(lambda g: 0.01 * jnp.sign(g), grad))

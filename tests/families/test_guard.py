@@ -37,6 +37,7 @@ def check_prior(model, x, loss=None):
     return classifiers.scores(np.ones((1, compiled.hypotheses.num_noise)), x)
 
 
+@pytest.mark.slow
 def test_a_frozen_model_that_is_another_function_is_caught(monkeypatch):
     def mistaken(model, x, **options):
         return compile_model(lambda x: model(x) + 0.01, x, **options)
@@ -115,6 +116,7 @@ def test_a_dependence_on_other_rows_is_refused(model):
     ids=["the labels' mean", "class weights", "ranks"],
 )
 @pytest.mark.parametrize("prior", [priors.linear(), priors.rbf()], ids=["model", "process"])
+@pytest.mark.slow
 def test_a_loss_that_looks_at_other_rows_is_refused(prior, loss):
     flips = np.random.default_rng(0).integers(2, size=40)
     with pytest.raises(ValueError, match="depends on other rows"):

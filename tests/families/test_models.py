@@ -144,6 +144,7 @@ def bilinear(x):
         (bilinear, False),
     ],
 )
+@pytest.mark.slow
 def test_all_pairs_equal_nested_vmaps(prior, affine):
     hypotheses = compile_model(prior, X).hypotheses
     z = np.random.default_rng(0).normal(size=(7, hypotheses.num_noise)).astype(np.float32)

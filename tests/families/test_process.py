@@ -54,6 +54,7 @@ def test_the_two_engines_agree():
     assert [ours.test_loss, general.test_loss] == pytest.approx([0.091, 0.091], abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_tolerance_set():
     result = pacjax.analyze(LINEAR, np.eye(100), np.ones(100), tolerance=0.1)
     close(result, -38.718)
@@ -85,6 +86,7 @@ def test_noise_is_fresh_for_every_row():
     assert result.test_loss == pytest.approx(0.5, abs=0.03)
 
 
+@pytest.mark.slow
 def test_noisy_moons_get_a_soft_target():
     x, y = datasets.moons(300, noise=0.3)
     result = pacjax.analyze(priors.rbf(), x, y, test=datasets.moons(500, 0.3, 1), effort=0.1)
@@ -164,6 +166,7 @@ def test_a_learned_length_scale_beats_a_poor_one_on_a_real_table():
     assert split.bound < 0.12 < 0.5 < poor.bound
 
 
+@pytest.mark.slow
 def test_learning_is_deterministic_and_conditions_on_its_rows():
     x, y = datasets.moons(60)
     first, again = (learned(priors.rbf(), x, y) for _ in range(2))
@@ -174,6 +177,7 @@ def test_learning_is_deterministic_and_conditions_on_its_rows():
     assert prior_loss(first, Rows(new, labels, labels), None) < 0.1
 
 
+@pytest.mark.slow
 def test_a_learned_prior_is_sampled_with_its_mean():
     prior, row = learned(priors.rbf(), *datasets.moons(30)), np.array([[0.5, 0.2]])
     wrong = prior_loss(prior, Rows(row, np.ones(1), np.ones(1, int)), None)

@@ -11,9 +11,15 @@ import pacjax
 from pacjax.errors import RETRY
 from pacjax.families.model.whitening.rules import Noise, draw
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 Z = np.array([-12, -8, -5, -2, -0.3, 0.3, 2, 5, 8, 12], np.float32)
+
+
+@pytest.fixture(autouse=True)
+def unoptimised():
+    """These laws take far longer to compile than to run, and no other test shares their code."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def values_at(law, z):
@@ -47,6 +53,7 @@ def test_quantiles_are_scipys(name):
     ("loc", "low", "high"),
     [(-1.5, 0, None), (-1.5, 0, 0.01), (1.5, None, 0), (-30, 0, None), (-0.39, 0, None)],
 )
+@pytest.mark.slow
 def test_a_normal_cut_far_out_in_its_tail(loc, low, high):
     ends = (
         np.array([-np.inf if low is None else low, np.inf if high is None else high]) - loc
@@ -58,6 +65,7 @@ def test_a_normal_cut_far_out_in_its_tail(loc, low, high):
 
 
 @pytest.mark.parametrize("rate", [3.5, 3999.0, 4001.0, 3e7])
+@pytest.mark.slow
 def test_poisson_counts(rate):
     """To a hundredth of a deviation. SciPy's own CDF is rough at 3e7, so masses are added up."""
     counts = np.arange(max(0, int(rate - 16 * rate**0.5)), int(rate + 16 * rate**0.5 + 60))

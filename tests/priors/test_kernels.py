@@ -83,6 +83,7 @@ def spirals(size, seed):
 
 
 @pytest.mark.parametrize("num_unlabelled", [1200, 2100], ids=["dense", "sparse"])
+@pytest.mark.slow
 def test_manifold_knows_the_arms_of_a_spiral(num_unlabelled):
     prior = priors.manifold(spirals(num_unlabelled, 0)[0], num_modes=16)
     result = pacjax.analyze(prior, *spirals(80, 1), test=spirals(200, 2), effort=0.1)

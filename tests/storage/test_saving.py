@@ -106,6 +106,7 @@ def test_a_saved_result_is_extended_by_repeating_its_analysis(name):
     assert more.bound == pytest.approx(expected["bound"], abs=6 * more._draws.bound_se + 1e-9)
 
 
+@pytest.mark.slow
 def test_own_model_round_trips_with_what_was_learned(learned):
     result, path = learned
     loaded = pacjax.load(path, prior=make_model())
@@ -115,6 +116,7 @@ def test_own_model_round_trips_with_what_was_learned(learned):
     assert_same(result.predict(X), loaded.predict(X))
 
 
+@pytest.mark.slow
 def test_without_its_model_a_result_does_all_but_predict(learned, tmp_path):
     result, path = learned
     loaded = pacjax.load(path)
@@ -139,6 +141,7 @@ def test_without_its_model_a_result_does_all_but_predict(learned, tmp_path):
         (pacjax.priors.rbf(), "NumPyro model"),
     ],
 )
+@pytest.mark.slow
 def test_another_prior_is_refused(learned, prior, reason):
     with pytest.raises(ValueError, match=f"not the prior that was certified.*{reason}"):
         pacjax.load(learned[1], prior)
