@@ -139,6 +139,8 @@ def draw(
     roots = np.sqrt(keeps)
     z_slopes = 1 / (widths * roots)
     z_starts = (proposal.centre * keeps - slopes * widths**2) * z_slopes
+    bends, pulls = precisions / keeps, slopes / keeps
+    gains, shifts = widths * bends, widths * pulls
     constants = ((slopes * widths) ** 2 / keeps - np.log(keeps)) / 2
 
     noise = np.empty((size, num_particles))
@@ -159,12 +161,12 @@ def draw(
             corner = np.ascontiguousarray(proposal.factor[start:stop, start:stop])
             uniforms = np.maximum(rng.random(means.shape), 2.0**-54)
             for j, i in enumerate(range(start, stop)):
-                a = means[j] + corner[j, :j] @ noise[start:i]
+                a = np.add(means[j], corner[j, :j] @ noise[start:i], out=means[j])
                 normal, log_step = _step(z_starts[i] + z_slopes[i] * a, log_floors[i], uniforms[j])
-                bend = precisions[i] / keeps[i] * a - slopes[i] / keeps[i]
-                noise[i] = widths[i] * bend + normal / roots[i]
-                log_weights += log_step + a * (bend - slopes[i] / keeps[i]) / 2
-            log_weights += constants[start:stop].sum()
+                noise[i] = normal / roots[i] + (gains[i] * a - shifts[i])
+                log_weights += log_step
+            here = slice(start, stop)
+            log_weights += bends[here] @ means**2 / 2 - pulls[here] @ means + constants[here].sum()
             path.append(summarise(log_weights)[0])
         tick()
     if not np.isfinite(log_weights).all():
