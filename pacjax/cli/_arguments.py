@@ -112,7 +112,7 @@ def make_parser() -> argparse.ArgumentParser:
     def add(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
-    _add_output(add("demo", "certify linear classifiers of handwritten digits"))
+    _add_output(add("demo", "certify linear classifiers of digits or random points"))
     analyze = add("analyze", "certify one prior on a table")
     _add_data(analyze)
     _add_analysis(analyze, _Once, "linear")
