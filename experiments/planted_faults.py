@@ -62,9 +62,18 @@ FAULTS = {
     ),
     "HMC wrong above 256 dimensions": Fault(
         "engines/anneal/moves.py",
-        "(self.scales**power - 1)",
-        "0.9 * (self.scales**power - 1)",
+        "(along - across @ self.basis)",
+        "(along - 0.5 * across @ self.basis)",
         "engines/test_power.py",
+    ),
+    "a rejected particle keeps its direction": Fault(
+        "engines/anneal/moves.py",
+        "momentum=-momentum",
+        "momentum=momentum",
+        "engines/test_power.py",
+    ),
+    "the annealer's passes each get all of the mass": Fault(
+        "engines/anneal/run.py", " - math.log(schedule.num_passes)", "", "engines/test_power.py"
     ),
     "the direct sampler keeps rejected draws": Fault(
         "engines/polytope/walls.py",

@@ -10,8 +10,9 @@ import numpy as np
 
 from pacjax import devices
 from pacjax.certificate.certify import Origin, spend
+from pacjax.certificate.making import Making, check_alone
 from pacjax.data.arrays import as_working, contradiction, fingerprint
-from pacjax.data.options import Options
+from pacjax.data.options import Options, clock_for
 from pacjax.data.randomness import resample
 from pacjax.data.study import Study, make_study
 from pacjax.engines import driver
@@ -20,7 +21,8 @@ from pacjax.errors import RETRY, NoAgreementError
 from pacjax.families.base import Family
 from pacjax.families.guard import NUM_CHECKED
 from pacjax.families.table import family_of
-from pacjax.result import Making, Result
+from pacjax.result import Result, result_of
+from pacjax.tracing import compiled, disk
 
 # When every run dies, more of the same plan are tried, up to this many times as many.
 _MAX_BATCHES = 3
@@ -42,6 +44,7 @@ def analyze(
     effort: float = 1.0,
     seed: int = 0,
     progress: bool = True,
+    max_seconds: float | None = None,
 ) -> Result:
     """Sample the hypotheses that fit the data, and certify their average true loss.
 
@@ -63,9 +66,12 @@ def analyze(
         effort: Scales the work. The error of ``log_mass`` falls as it grows.
         seed: Fixes the result. Keeping the best of several seeds needs ``delta`` divided.
         progress: Whether long work shows a progress bar on standard error.
+        max_seconds: A time budget, compilation included. The work is sized to fit it, so a seed
+            no longer fixes the result.
 
     Raises:
         NoAgreementError: A numeric ``tolerance`` was not reached.
+        TimeoutError: ``max_seconds`` allows no certificate. It is a ValueError too.
 
     >>> from pacjax import priors
     >>> result = analyze(priors.linear(intercept=False), np.eye(30), np.ones(30), tolerance=0)
@@ -73,18 +79,30 @@ def analyze(
     -30
     """
     options = Options(
-        delta, tolerance, loss, method, prior_fraction, optimizer, effort, seed, progress
+        delta,
+        tolerance,
+        loss,
+        method,
+        prior_fraction,
+        optimizer,
+        effort,
+        seed,
+        progress,
+        clock=clock_for(max_seconds),
     )
     return analyze_study(prior, study_for(x, y, test, classes, options), options)
 
 
 def study_for(x: Any, y: Any, test: Any, classes: Any, options: Options) -> Study:
     driver.check_method(options)
+    check_alone(options.clock)
+    disk.enable()
     return make_study(x, y, test, classes, options)
 
 
 def analyze_study(prior: Any, study: Study, options: Options) -> Result:
     with devices.turn, devices.precision(devices.working_dtype()):
+        compiled.tidy()
         began, prior_bound = time.perf_counter(), None
         family, study = family_of(prior).of(prior, study, options)
         lineup = driver.line_up(Problem(family, study.rows, options))
@@ -124,8 +142,9 @@ def _stating_the_cost_of_a_retry(kind: type[Exception]) -> Iterator[None]:
 def _certified(making: Making) -> Result | None:
     plan, family, study, options, *_ = making.origin
     for _ in range(_MAX_BATCHES):
-        making = making.with_runs(plan.num_runs, options.progress)
-        if result := making.result():
+        making, found = making.extended(plan.num_runs, options.progress, options.clock)
+        if found:
+            result = result_of(making, found)
             draws = result._draws
             picks = np.resize(np.unique(resample(draws.counts, NUM_CHECKED)), NUM_CHECKED)
             family.check(draws.particles[picks], draws.stats["train_loss"][picks], study.rows)

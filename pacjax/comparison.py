@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from pacjax import devices
 from pacjax.analysis import analyze_study, study_for
 from pacjax.certificate.record import estimates_mass
-from pacjax.data.options import Options
+from pacjax.data.options import Options, clock_for
 from pacjax.data.study import Study
+from pacjax.progress import keeping, worth_keeping
 from pacjax.report import html, plots, text
 from pacjax.result import Result
 
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 _FIGURES = ["bound", "target", "log_mass", "log_mass_se", "kl", "train_loss", "test_loss"]
 _COLUMNS = [*_FIGURES, "gap", "diagnostics", "seconds", "tied_with", "error"]
 _WORDS = {"target": "", "diagnostics": "failed", "tied_with": "", "error": ""}
+_INTERRUPTED = "Interrupted before it was done."
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -43,6 +46,11 @@ class Comparison:
             reasons = "; ".join(f"{name}: {why}" for name, why in self.table["error"].items())
             raise ValueError(f"Every prior failed. {reasons}")
         return next(iter(self.results.values()))
+
+    @property
+    def _interrupted(self) -> bool:
+        stopped = (result._interrupted for result in self.results.values())
+        return any(stopped) or bool((self.table["error"] == _INTERRUPTED).any())
 
     def _words(self) -> tuple[str, pd.DataFrame, list[str]]:
         kinds = [result._draws.kind for result in self.results.values()]
@@ -75,32 +83,61 @@ def compare(
     effort: float = 1.0,
     seed: int = 0,
     progress: bool = True,
+    max_seconds: float | None = None,
 ) -> Comparison:
     """`analyze` under each of ``priors``, a dict by name, on one split and with δ divided.
 
     The options are those of `analyze`. Bad data raises; a prior that fails only leaves a row that
-    says why.
+    says why. Each prior gets an equal share of what is left of ``max_seconds``. Ctrl-C keeps the
+    priors that are done.
     """
     if not isinstance(priors, Mapping) or not priors:
         raise ValueError(
             'priors must be a dict with at least one entry, such as {"linear": priors.linear()}.'
         )
     options = Options(
-        delta, tolerance, loss, method, prior_fraction, optimizer, effort, seed, progress
+        delta,
+        tolerance,
+        loss,
+        method,
+        prior_fraction,
+        optimizer,
+        effort,
+        seed,
+        progress,
+        clock=clock_for(max_seconds),
     )
     return compare_study(priors, study_for(x, y, test, classes, options), options)
 
 
-def compare_study(priors: Mapping[Any, Any], study: Study, options: Options) -> Comparison:
-    options = dataclasses.replace(options, num_priors=len(priors))
-    results, rows = {}, {}
-    for name, prior in priors.items():
-        began = time.perf_counter()
+def _each(
+    priors: Mapping[Any, Any], study: Study, options: Options
+) -> tuple[dict[Any, Result], dict[Any, dict[str, Any]]]:
+    """The results, and a row for each prior that has none."""
+    results: dict[Any, Result] = {}
+    rows = {name: _WORDS | {"error": _INTERRUPTED, "seconds": 0.0} for name in priors}
+    for place, (name, prior) in enumerate(priors.items()):
+        began, clock = time.perf_counter(), options.clock.part(1 / (len(priors) - place))
+        own = dataclasses.replace(options, num_priors=len(priors), clock=clock)
         try:
-            results[name] = analyze_study(prior, study, options)
+            results[name] = analyze_study(prior, study, own)
+        except KeyboardInterrupt:
+            if not (results and devices.is_alone()):
+                raise
+            break
         except Exception as error:  # the user's own model may raise anything
             why = f"{type(error).__name__}: {error}"
-            rows[name] = _WORDS | {"error": why, "seconds": time.perf_counter() - began}
+            rows[name] |= {"error": why, "seconds": time.perf_counter() - began}
+        else:
+            worth_keeping.set()
+            if results[name]._interrupted:
+                break
+    return results, {name: row for name, row in rows.items() if name not in results}
+
+
+def compare_study(priors: Mapping[Any, Any], study: Study, options: Options) -> Comparison:
+    with keeping():
+        results, rows = _each(priors, study, options)
     results = dict(sorted(results.items(), key=lambda item: item[1].bound))
     rows = {name: _row(name, results) for name in results} | rows
     names = pd.Index(list(rows), name="prior", tupleize_cols=False)

@@ -87,6 +87,16 @@ def runs_per_batch() -> int:
     return 1 if jax.default_backend() == "cpu" else _RUNS_PER_BATCH
 
 
+def num_threads() -> int:
+    """How many items `map_local` works on at once."""
+    return max(len(own_devices()), _num_cores())
+
+
+def is_alone() -> bool:
+    """Whether this is the only process, which then need not agree with any on when to stop."""
+    return jax.process_count() == 1
+
+
 def describe() -> str:
     return f"{jax.device_count()} × {jax.local_devices()[0].device_kind}"
 
@@ -124,7 +134,7 @@ def own_devices() -> list[Any]:
 
 
 def _map(function: Callable[[T], U], items: Sequence[T], devices: list[Any]) -> list[U]:
-    num_threads = max(len(devices), _num_cores())
+    width = max(len(devices), _num_cores())
     dtype, cancelled = working_dtype(), threading.Event()
 
     def work(place: int) -> U:
@@ -132,7 +142,7 @@ def _map(function: Callable[[T], U], items: Sequence[T], devices: list[Any]) -> 
         with precision(dtype), jax.default_device(devices[place % len(devices)]):
             return function(items[place])
 
-    with ThreadPoolExecutor(max(1, min(num_threads, len(items)))) as pool:
+    with ThreadPoolExecutor(max(1, min(width, len(items)))) as pool:
         try:
             return list(pool.map(work, range(len(items))))
         finally:

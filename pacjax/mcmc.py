@@ -1,5 +1,6 @@
 """A NumPyro kernel that goes on exploring a result's version space."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -10,17 +11,21 @@ from jax import Array
 from numpyro.infer.mcmc import MCMCKernel
 
 from pacjax import devices
-from pacjax.engines.anneal import frames, moves
+from pacjax.engines.anneal import moves
+from pacjax.engines.anneal.frames import Stiffness
 from pacjax.engines.anneal.inspect import inspect
-from pacjax.engines.anneal.potential import FULL_STRENGTH, Potential, Terrain, evaluate, force
+from pacjax.engines.anneal.potential import NO_CAP, Potential, Terrain, balanced_offset, evaluate
+from pacjax.engines.anneal.stages import num_jumps
+from pacjax.engines.anneal.work import num_particles
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.result import Result
 
-_INSIDE = Potential(0.0, 1.0, math.inf)
-_NUM_STEPS, _FIRST_STEP_SIZE, _ACCEPTANCE = 20, 0.1, 0.5
+_INSIDE = Potential(excess=math.inf)
+# Moves for one draw, and what their step size starts from and aims at.
+_NUM_MOVES, _FIRST_STEP_SIZE, _ACCEPTANCE = 8, 0.1, 0.7
 # Warm-up moves ln step size with a gain of the first over the root of its count plus the second.
 _GAIN, _DELAY = 2, 10
-_MAX_FITTED, _NUM_REFITS = 512, 4
+_MAX_FITTED, _NUM_REFITS, _MAX_STEP = 512, 4, 0.4
 
 
 class _Chain(NamedTuple):
@@ -65,21 +70,26 @@ class VersionSpaceKernel(MCMCKernel):
         self._sites = {name: values[held] for name, values in result._sites.items()}
         with devices.precision(classifiers.hypotheses.dtype):
             terrain = Terrain.of(classifiers, result._making.origin.study.rows)
-            self._terrain = inspect(terrain, 0).terrain
-            self._fit_moves()
+            self._terrain, basis, _ = inspect(terrain, 2 * num_particles(terrain), 0)
+            self._fit_moves(basis)
 
-    def _fit_moves(self) -> None:
+    def _fit_moves(self, basis: np.ndarray) -> None:
         """Soften the walls as far as the nearest typically lies, and fit a frame to the draws."""
-        terrain = self._terrain
-        z = self._particles[:: math.ceil(len(self._particles) / _MAX_FITTED)]
-        nearest = float(np.median(np.abs(evaluate(terrain, jnp.asarray(z)).margins).min(axis=1)))
-        self._steer = Potential(FULL_STRENGTH, 1 / nearest if nearest > 0 else 1.0, 0.0)
-        smooth = slice(None) if terrain.smooth is None else terrain.smooth
-        forces = np.asarray(force(terrain, self._steer, jnp.asarray(z)))[:, smooth]
-        size = forces.shape[1]
-        self._frame = frames.prior_frame(size, z.dtype)
-        for _ in range(_NUM_REFITS if size and len(z) > frames.rank(size) else 0):
-            self._frame = frames.fit_frame(self._frame, z[:, smooth], forces)
+        terrain, stiffness = self._terrain, Stiffness.of_prior(basis)
+        z = jnp.asarray(self._particles[:: math.ceil(len(self._particles) / _MAX_FITTED)])
+        gaps = np.where(terrain.walls, evaluate(terrain, z).gaps, np.inf)
+        nearest = float(np.median(np.abs(gaps).min(axis=(1, 2))))
+        self._steer = Potential(1.0, 1 / nearest, balanced_offset(NO_CAP))
+        gradient = moves.gradient(terrain, self._steer, *self._parts(z, len(basis)))
+        for _ in range(_NUM_REFITS if len(basis) else 0):
+            forces = np.asarray(stiffness.frame(1.0).pull_back(gradient))
+            stiffness = stiffness.updated(forces).turned()
+        self._frame = stiffness.frame(1.0)._replace(steps=stiffness.scales.astype(z.dtype))
+
+    def _parts(self, z: Array, num_smooth: int) -> list[Array]:
+        """The variables with a gradient, and the flat ones."""
+        order = self._terrain.order
+        return jnp.split(z if order is None else z[:, np.argsort(order)], [num_smooth], axis=1)
 
     @property
     def sample_field(self) -> str:
@@ -103,7 +113,13 @@ class VersionSpaceKernel(MCMCKernel):
         place = jax.random.categorical(pick, jnp.where(allowed, self._log_counts, -jnp.inf))
         z = jnp.asarray(self._particles)[place][None]
         step_size, zero = jnp.asarray(_FIRST_STEP_SIZE, z.dtype), jnp.zeros((), z.dtype)
-        walkers = moves.walkers_at(self._terrain, _INSIDE, z)
+        (smooth, flat), frame = self._parts(z, len(self._frame.basis)), self._frame
+        position = smooth @ frame.basis
+        if len(frame.steps) > len(frame.transposed):
+            position = jnp.concatenate([position, smooth], axis=1)
+        walkers = moves.Walkers(
+            position, 0 * position, flat, evaluate(self._terrain, z), zero[None]
+        )
         counts = jnp.zeros((), int), jnp.asarray(num_warmup)
         return _Chain(counts[0], self._values(z), walkers, step_size, zero, counts[1], key)
 
@@ -126,23 +142,37 @@ class VersionSpaceKernel(MCMCKernel):
             start = jax.vmap(self._start, (0, 0, None)) if many else self._start
             return start(rng_key, allowed, num_warmup)
 
-    def _step(self, state: _Chain) -> _Chain:
-        terrain, walkers, dtype = self._terrain, state.walkers, self._particles.dtype
-        key, use = jax.random.split(state.rng_key)
-        bits, chance = jax.random.bits(use, (2,), jnp.uint32), jnp.ones(1, dtype)
-        if size := len(self._frame.mean):
-            move = (self._steer, self._frame, state.step_size, jnp.asarray(_NUM_STEPS), walkers)
-            dice = moves.random_numbers(bits, 1, size, dtype)
-            walkers, chance = moves.hamiltonian_move(terrain, _INSIDE, *move, *dice)
-        if terrain.flat is not None:
-            walkers = moves.coordinate_moves(
-                terrain, _INSIDE, jnp.asarray(terrain.flat.size), walkers, bits
+    def _move(self, step_size: Array, walkers: moves.Walkers, key: Array) -> tuple[Any, Array]:
+        terrain, dtype, keys = self._terrain, self._particles.dtype, jax.random.split(key, 4)
+        steps = jnp.minimum(step_size * self._frame.steps, _MAX_STEP)
+        frame, chance = self._frame._replace(steps=steps), jnp.ones(1, dtype)
+
+        def dice(first: int, *shapes: tuple[int, ...]) -> tuple[Array, Array]:
+            normals = jax.random.normal(keys[first], shapes[0], dtype)
+            return normals, jax.random.uniform(keys[first + 1], shapes[1], dtype)
+
+        if len(steps):
+            own = dice(0, walkers.position.shape, (2, 1))
+            walkers, chance, _ = moves.hamiltonian_move(
+                terrain, _INSIDE, self._steer, frame, walkers, *own
             )
+        if count := num_jumps(walkers.flat.shape[1]):
+            own = dice(2, (count, moves.NUM_REDRAWN, 1), (count, 3 + moves.NUM_REDRAWN, 1))
+            walkers = moves.jumps(terrain, _INSIDE, frame, walkers, *own)
+        return walkers, chance[0]
+
+    def _step(self, state: _Chain) -> _Chain:
+        keys, dtype = jax.random.split(state.rng_key, 1 + _NUM_MOVES), self._particles.dtype
+        move = functools.partial(self._move, state.step_size)
+        walkers, chances = jax.lax.scan(move, state.walkers, keys[1:])
+        key, chance = keys[0], chances.mean()
         gain = jnp.where(state.i < state.num_warmup, _GAIN / jnp.sqrt(state.i + _DELAY), 0)
-        step_size = state.step_size * jnp.exp(gain * (chance[0] - _ACCEPTANCE))
-        step_size = jnp.minimum(step_size, moves.MAX_STEP_SIZE).astype(dtype)
-        values = self._values(walkers.particles.z)
-        return _Chain(state.i + 1, values, walkers, step_size, chance[0], state.num_warmup, key)
+        step_size = state.step_size * jnp.exp(gain * (chance - _ACCEPTANCE))
+        step_size = jnp.minimum(step_size, 1.0).astype(dtype)
+        values = self._values(
+            moves.noise_at(self._terrain, self._frame.variables(walkers.position), walkers.flat)
+        )
+        return _Chain(state.i + 1, values, walkers, step_size, chance, state.num_warmup, key)
 
     def sample(self, state: _Chain, model_args: Any, model_kwargs: Any) -> _Chain:
         with devices.precision(self._particles.dtype):

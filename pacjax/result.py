@@ -3,21 +3,22 @@
 import dataclasses
 import functools
 import time
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from pacjax import devices
 from pacjax.bounds.checks import count, open_unit
-from pacjax.certificate.certify import Origin, certify
+from pacjax.certificate.certify import Certificate
+from pacjax.certificate.making import Making, check_alone
 from pacjax.certificate.record import Draws, Record
+from pacjax.clock import OutOfTimeError
 from pacjax.data.arrays import check_lengths
 from pacjax.data.labels import check_labels, encode_labels
+from pacjax.data.options import clock_for
 from pacjax.data.randomness import resample
 from pacjax.data.study import Features
-from pacjax.engines import driver
-from pacjax.engines.contract import Run
 from pacjax.families.base import Classifiers
 from pacjax.families.table import restore
 from pacjax.report import diagnostics, html, plots, text
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _NUM_CHECKED_DRAWS, _NUM_BOUNDARIES, _GRID_SIZE = 64, 24, 100
+_INTERRUPTED = "Interrupted: this certifies the first {} runs. result.extend() adds more."
+_TIMED = "The work was sized for {:g} seconds, so the same seed may give another result."
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -42,7 +45,7 @@ class Result(Record):
     _features: Features
     _classifiers: Classifiers | None
     """None after a load that lacked the user's own prior."""
-    _making: "Making | None" = None
+    _making: Making | None = None
     _saved: saving.Saved | None = None
     """A result has one of these two: what `extend` needs, or what it was read from."""
     _poor_mixing: bool = False
@@ -99,18 +102,35 @@ class Result(Record):
             return self._predictor.mean_scores(*self._members(x))
         return self.classes[self.predict_proba(x).argmax(axis=1)]
 
-    def extend(self, num_runs: int = 8, *, progress: bool | None = None) -> "Result":
-        """A new result with more runs of the same plan pooled in. It costs no δ, however often."""
+    @property
+    def _interrupted(self) -> bool:
+        return self._making is not None and self._making.interrupted
+
+    def extend(
+        self, num_runs: int = 8, *, progress: bool | None = None, max_seconds: float | None = None
+    ) -> "Result":
+        """A new result with more runs of the same plan pooled in. It costs no δ, however often.
+
+        With ``max_seconds`` it makes as many as fit, in place of ``num_runs``.
+        """
+        clock, num_runs = clock_for(max_seconds), count("num_runs", num_runs)
         if self._making is None:
             raise ValueError(
                 "A loaded result has no sampler, so it cannot be extended. Call analyze with the "
                 "same data and settings, which repeats these runs, and extend that."
             )
         show = self.settings["progress"] if progress is None else progress
+        check_alone(clock)
+        if clock.is_set and (num_runs := self._making.affordable(clock)) < 1:
+            raise OutOfTimeError(
+                f"max_seconds={max_seconds:g} is too short for another run of this plan. Pass "
+                f"max_seconds={self._making.seconds_for_more()} or more."
+            )
         with devices.turn:
             began = time.perf_counter() - self.seconds
-            extended = self._making.with_runs(count("num_runs", num_runs), show).result()
-        assert extended is not None, "runs that were alive are still in the pool"
+            making, found = self._making.extended(num_runs, show, clock)
+            assert found is not None, "runs that were alive are still in the pool"
+            extended = result_of(making, found)
         return dataclasses.replace(extended, seconds=time.perf_counter() - began)
 
     def to_arviz(self) -> Any:
@@ -184,42 +204,28 @@ def load(path: PathLike, prior: Any = None) -> Result:
     return Result(**held, _classifiers=classifiers, _saved=saved)
 
 
-class Making(NamedTuple):
-    """An analysis, and its runs so far."""
-
-    origin: Origin
-    runs: list[Run]
-    settings: dict[str, Any]
-    warnings: tuple[str, ...]
-
-    def with_runs(self, num_runs: int, progress: bool) -> "Making":
-        numbers = range(len(self.runs), len(self.runs) + num_runs)
-        more = driver.make_runs(self.origin.plan, self.origin.options.seed, numbers, progress)
-        return self._replace(runs=self.runs + more)
-
-    def result(self) -> Result | None:
-        """None if no run has a particle in the target."""
-        if (found := certify(self.origin, self.runs)) is None:
-            return None
-        (figures, draws, evaluation), (plan, family, study, options, *_) = found, self.origin
-        table, masses = diagnostics.summarise(draws), figures.run_log_masses
-        poor = list(plan.warnings)
-        if draws.kind != "variational":  # independent draws have nothing to mix
-            poor += diagnostics.check_spread(masses) + diagnostics.check_mixing(table, draws)
-        warnings = [*self.warnings, *family.warnings(draws.particles, draws.counts), *poor]
-        warnings += diagnostics.check_counts(masses, evaluation)
-        return Result(
-            **vars(figures),
-            target=text.name_target(plan.target, figures.num_certified, options.loss is not None),
-            classes=study.classes,
-            diagnostics=table,
-            warnings=tuple(warnings),
-            notes=study.notes + plan.notes,
-            settings=self.settings,
-            seconds=0.0,
-            _draws=draws,
-            _features=study.features,
-            _classifiers=family.classifiers,
-            _making=self,
-            _poor_mixing=bool(poor),
-        )
+def result_of(making: Making, found: Certificate) -> Result:
+    (figures, draws, evaluation), (plan, family, study, options, *_) = found, making.origin
+    table, masses = diagnostics.summarise(draws), figures.run_log_masses
+    poor = list(plan.warnings)
+    if draws.kind != "variational":  # independent draws have nothing to mix
+        poor += diagnostics.check_spread(masses) + diagnostics.check_mixing(table, draws)
+    warnings = [*making.warnings, *family.warnings(draws.particles, draws.counts), *poor]
+    warnings += diagnostics.check_counts(masses, evaluation)
+    warnings += [_INTERRUPTED.format(len(masses))] * making.interrupted
+    timed = (_TIMED.format(options.clock.whole.seconds),) * options.clock.is_set
+    return Result(
+        **vars(figures),
+        target=text.name_target(plan.target, figures.num_certified, options.loss is not None),
+        classes=study.classes,
+        diagnostics=table,
+        warnings=tuple(warnings),
+        notes=study.notes + plan.notes + timed,
+        settings=making.settings,
+        seconds=0.0,
+        _draws=draws,
+        _features=study.features,
+        _classifiers=family.classifiers,
+        _making=making,
+        _poor_mixing=bool(poor),
+    )

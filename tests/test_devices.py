@@ -76,7 +76,7 @@ def test_runs_vectorised_as_on_an_accelerator(monkeypatch):
     x = np.linalg.cholesky(datasets.equicorrelated(31, 0.5))[:30]
     monkeypatch.setattr("pacjax.engines.polytope.direct.Direct.pilot", lambda *_: None)
     result = pacjax.analyze(priors.linear(intercept=False), x, np.ones(30), effort=0.1).extend(3)
-    assert len(set(result.run_log_masses)) == 11
+    assert len(set(result.run_log_masses)) == result.num_runs == 15
     assert abs(result.log_mass + np.log(31)) < 3.5 * result.log_mass_se
 
 
@@ -116,7 +116,7 @@ def test_ctrl_c_stops_work_that_would_take_hours():
         import signal, numpy as np, pacjax
         from pacjax.engines.anneal import work
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        work._WORTH = work._MAX_COST = 1e20
+        work._WORTH = work._MOST = 1e20
         pacjax.analyze(pacjax.priors.linear(), np.ones((60, 3)), np.ones(60), tolerance=0.1)
     """
     process, seen = start("-c", textwrap.dedent(program)), ""

@@ -1,5 +1,6 @@
 """Each engine's device code lowers for GPUs and TPUs, which needs neither at hand."""
 
+import functools
 import importlib
 import pkgutil
 import re
@@ -11,12 +12,13 @@ import pytest
 
 import pacjax
 from pacjax import devices, priors
+from pacjax.tracing.compiled import Shared
 
 pytestmark = pytest.mark.slow
 
 X, Y, TEST = datasets.teacher(60, 3)
 THREE = X.argmax(axis=1)
-JITTED = type(jax.jit(abs))
+JITTED = type(jax.jit(abs)) | Shared
 FITTED = {"method": "variational"}
 
 
@@ -27,7 +29,7 @@ def missed(scores, y):
 # Each with a function that it must reach.
 CASES = {
     "direct": (priors.linear(), Y, {"test": TEST}, "_affine_map"),
-    "annealed": (priors.mlp((4,)), Y, {"tolerance": 0}, "advance"),
+    "annealed": (priors.mlp((4,)), Y, {"tolerance": 0}, "_advance"),
     "gp": (priors.rbf(3.0), Y, {"method": "smc"}, "_affine_map"),
     "variational": (priors.mlp((4,)), Y, FITTED | {"prior_fraction": 0.3}, "_chunk_losses"),
     "gaussian": (priors.linear(), THREE, FITTED, "totals_of"),
@@ -50,7 +52,7 @@ def calls(monkeypatch):
                     ),
                     args,
                 )
-                seen.setdefault(function, (shapes, more))
+                seen.setdefault(getattr(function, "function", function), (shapes, more))
             return function(*args, **more)
 
         return call
@@ -71,6 +73,8 @@ def test_it_lowers_without_float64_callbacks_or_rough_products(name, calls):
     assert needed in {function.__name__ for function in calls}
     for function, (args, more) in calls.copy().items():
         with devices.precision("float32"):
+            if not isinstance(function, JITTED):
+                function, more = jax.jit(functools.partial(function, **more)), {}
             exported = jax.export.export(function, platforms=["cuda", "tpu"])(*args, **more)
         text = exported.mlir_module()
         assert not re.search(r"[<x]f64>|@xla_ffi_python|@lapack", text), function.__name__

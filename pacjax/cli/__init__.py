@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import math
 import os
 import signal
 import sys
@@ -12,6 +13,7 @@ from typing import Any
 
 from pacjax.cli._arguments import make_parser
 from pacjax.cli._messages import explain
+from pacjax.clock import Clock
 
 # What a shell reports for a process that the signal killed.
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
@@ -19,13 +21,20 @@ _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 @contextlib.contextmanager
 def _exit_on_interrupt() -> Iterator[None]:
-    """For work that leaves nothing to clean up.
+    """For work that leaves nothing to clean up. Only finished runs are worth the wait, once.
 
     A KeyboardInterrupt would wait for other threads' compilations, and can be swallowed by JAX's
     garbage-collection hook or turned into an ImportError by an extension module.
     """
 
+    first = True
+
     def leave(*_: Any) -> None:
+        nonlocal first
+        progress = sys.modules.get("pacjax.progress")
+        if first and (keep := getattr(progress, "worth_keeping", None)) and keep.is_set():
+            first = False
+            raise KeyboardInterrupt
         try:
             os.write(2, b"\npacjax: interrupted\n")
         finally:
@@ -53,7 +62,8 @@ def _print(text: str) -> None:
         raise
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def _run(arguments: argparse.Namespace) -> int:
+    clock = Clock(getattr(arguments, "max_seconds", None) or math.inf)
     if sys.stderr is not None and not sys.stderr.isatty():
         os.environ.setdefault("TQDM_MININTERVAL", "15")  # a log keeps every redrawn bar
     # Whatever the user's own prior prints must not get into the result.
@@ -61,7 +71,7 @@ def _run(arguments: argparse.Namespace) -> None:
         from pacjax.cli import _commands, _outputs
 
         _outputs.check(arguments)
-        found = _commands.run(arguments)
+        found = _commands.run(arguments, clock)
     # Neither a closed pipe nor a full disk may cost the user the other output.
     try:
         _outputs.write(found, arguments)
@@ -69,6 +79,7 @@ def _run(arguments: argparse.Namespace) -> None:
         _print(_outputs.as_text(found, arguments))
     if getattr(found, "results", None) == {}:
         raise ValueError("Every prior failed, for the reasons in the output; no file was written.")
+    return _INTERRUPTED if found._interrupted else 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -79,7 +90,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return 2
     try:
-        _run(arguments)
+        return _run(arguments)
     except KeyboardInterrupt:
         print("\npacjax: interrupted", file=sys.stderr)
         return _INTERRUPTED
@@ -90,4 +101,3 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"pacjax: error: {explain(error, arguments)}", file=sys.stderr)
         return 1
-    return 0

@@ -9,7 +9,7 @@ from pacjax import __version__
 from pacjax.engines.table import methods
 
 PRIOR_NAMES: tuple[str, ...] = ("linear", "mlp", "rbf", "rbf-short", "rbf-long", "nngp", "conv_gp")
-PRIOR_NAMES += ("additive", "sparse", "smooth", "shapes", "textures")
+PRIOR_NAMES += ("additive", "sparse", "smooth", "shapes", "textures", "tree")
 _HELD = 0.2
 
 
@@ -43,7 +43,7 @@ def _number(needed: str, fits: Callable[[Any], bool], kind: type = float) -> Cal
 
 _share = _number("a number between 0 and 1, such as 0.2", lambda value: 0 < value < 1)
 _fraction = _number("a share from 0 to below 1", lambda value: 0 <= value < 1)
-_effort = _number("a positive number", lambda value: 0 < value < math.inf)
+_positive = _number("a positive number", lambda value: 0 < value < math.inf)
 _seed = _number("a whole number, 0 or more", lambda value: value >= 0, int)
 _limit = _number("auto, best or a share from 0 to 1", lambda value: 0 <= value <= 1)
 
@@ -95,7 +95,9 @@ def _add_analysis(parser: argparse.ArgumentParser, action: Any, priors: str) -> 
         "the engine; auto goes by the prior, the sizes and a forecast",
         choices=methods(),
     )
-    add("--effort", _effort, 1.0, "scales the work")
+    add("--effort", _positive, 1.0, "scales the work")
+    words = "size the work to this time, compilation included (no limit)"
+    group.add_argument("--max-seconds", type=_positive, metavar="SECONDS", help=words)
     add("--seed", _seed, 0, "fixes the result; to keep the best of several, divide --delta")
 
 

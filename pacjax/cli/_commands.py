@@ -3,15 +3,16 @@
 import argparse
 import dataclasses
 import functools
+import sys
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 import pacjax
-from pacjax.cli import _cache
 from pacjax.cli._arguments import PRIOR_NAMES
 from pacjax.cli._messages import with_flags
 from pacjax.cli._outputs import has_digits
+from pacjax.clock import Clock
 from pacjax.data.options import Options
 from pacjax.data.randomness import HOLDOUT, generator
 from pacjax.data.readers import read_table
@@ -81,6 +82,12 @@ def _read(arguments: argparse.Namespace) -> _Data:
     return _Data(x, y, test, kept, notes)
 
 
+def _keep_compiled_code() -> None:
+    from pacjax.tracing import disk
+
+    disk.enable("on", lambda words: print(f"pacjax: {words}", file=sys.stderr))
+
+
 def _demo() -> "Result":
     if has_digits():
         from sklearn.datasets import load_digits
@@ -91,7 +98,7 @@ def _demo() -> "Result":
         x = generator(0).normal(size=(2 * _DEMO_ROWS, 5))
         y = x.sum(axis=1) > 0
     test = x[_DEMO_ROWS:], y[_DEMO_ROWS:]
-    _cache.enable()
+    _keep_compiled_code()
     prior = pacjax.priors.linear()
     return pacjax.analyze(prior, x[:_DEMO_ROWS], y[:_DEMO_ROWS], test=test, tolerance=0)
 
@@ -107,15 +114,15 @@ def _choose_priors(arguments: argparse.Namespace, data: _Data) -> dict[str, Any]
     return {n: own[n] if n in own else _priors.ready(n, data.x.shape[1:]) for n in names}
 
 
-def run(arguments: argparse.Namespace) -> "Result | Comparison":
+def run(arguments: argparse.Namespace, clock: Clock) -> "Result | Comparison":
     if arguments.command == "demo":
         return _demo()
     data = _read(arguments)
     from pacjax import analysis, comparison  # JAX is slow to import, so a bad file is named first
 
-    _cache.enable()
+    _keep_compiled_code()
     priors = _choose_priors(arguments, data)
-    options = Options(**{name: getattr(arguments, name) for name in _OPTIONS})
+    options = Options(**{name: getattr(arguments, name) for name in _OPTIONS}, clock=clock)
     study = analysis.study_for(data.x, data.y, data.test, None, options)
     study = dataclasses.replace(
         study,

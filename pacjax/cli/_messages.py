@@ -7,8 +7,10 @@ from pathlib import Path
 
 from pacjax.cli._arguments import PRIOR_NAMES
 
-_KEYWORD = re.compile(r'(?<![\w-])(tolerance|method|prior_fraction)=(?:"(\w+)"|([\d.]*\d))')
-_READY = re.compile(r"priors\.(linear|mlp|rbf)\(\)")
+_KEYWORD = re.compile(
+    r'(?<![\w-])(tolerance|method|prior_fraction|max_seconds)=(?:"(\w+)"|([\d.]*\d))'
+)
+_READY = re.compile(r"priors\.(linear|mlp|rbf|tree)\(\)")
 
 
 def prior_files(arguments: argparse.Namespace) -> list[str]:

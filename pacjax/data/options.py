@@ -8,6 +8,12 @@ from typing import Any
 import numpy as np
 
 from pacjax.bounds.checks import closed_unit, count, number, open_unit, positive
+from pacjax.clock import NO_LIMIT, Clock
+
+
+def clock_for(max_seconds: float | None) -> Clock:
+    """It starts now."""
+    return NO_LIMIT if max_seconds is None else Clock(positive("max_seconds", max_seconds))
 
 
 @dataclasses.dataclass
@@ -24,6 +30,7 @@ class Options:
     progress: bool = True
     num_priors: int = 1
     """How many priors share δ."""
+    clock: Clock = NO_LIMIT
 
     def __post_init__(self) -> None:
         self.delta = open_unit("delta", self.delta)

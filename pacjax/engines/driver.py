@@ -1,5 +1,8 @@
 """The one driver: it picks the engines, applies ``tolerance``, and makes the runs of a plan."""
 
+import contextlib
+import dataclasses
+import itertools
 import math
 import pkgutil
 from collections.abc import Iterator
@@ -7,12 +10,13 @@ from typing import NamedTuple
 
 from pacjax import devices
 from pacjax.bounds.events import Events
+from pacjax.clock import NO_LIMIT, Clock, OutOfTimeError
 from pacjax.data.options import Options
 from pacjax.data.randomness import RUNS, key
 from pacjax.engines import table
 from pacjax.engines.contract import Candidate, Engine, Goal, Plan, Problem, Run
 from pacjax.errors import NoAgreementError
-from pacjax.progress import track
+from pacjax.progress import in_time, track, worth_keeping
 
 # The version space is kept until its bound is this many times that of a soft target.
 _PATIENCE = {"auto": 1.2, "best": 1.0}
@@ -20,6 +24,8 @@ _PATIENCE = {"auto": 1.2, "best": 1.0}
 _ROUGHNESS = 0.85
 # Under a named method, "auto" keeps a version space that is always in reach, up to a coin's error.
 _USELESS = 0.5
+# Under a time budget: a rival's share of it, and the share by which a run may expect to be late.
+_RIVALS_SHARE, _OVERTIME = 0.8, 0.05
 _TRY_BEST = (
     'For data like these, tolerance="best" is likely to give a tighter bound. To keep the better '
     "of two attempts, give each half of delta."
@@ -83,17 +89,32 @@ def plans(lineup: Lineup, problem: Problem, events: Events, limit: Aim) -> Itera
         yield _make_plan(lineup, problem, events, None)
 
 
+def _share_of(problem: Problem, rival: Lineup | None) -> Problem:
+    """Each of two rivals plans for a share of the time left, so that the winner still has some."""
+    if rival is None or not (options := problem.options).clock.is_set:
+        return problem
+    options = dataclasses.replace(options, clock=options.clock.part(_RIVALS_SHARE))
+    return dataclasses.replace(problem, options=options)
+
+
 def _make_plan(lineup: Lineup, problem: Problem, events: Events, limit: Aim) -> Plan:
-    with track("pilot", None, problem.options.progress) as tick:
+    with track("pilot", None, problem.options.progress, problem.options.clock) as tick:
         rival, least = lineup.rival, math.inf
-        if rival and (other := _answer(rival.engines[0](problem, events, tick), Goal(None))):
+        own, checked = _share_of(problem, rival), in_time(tick, problem.options.clock)
+        if rival and (other := _answer(rival.engines[0](own, events, checked), Goal(None))):
             least, rivals_plan = other.forecast.bound, other.freeze()._replace(method=rival.method)
             if other.forecast.conclusive:
                 return rivals_plan
-        engines = [engine(problem, events, tick) for engine in lineup.engines]
-        pick = _choose(engines, limit, least)
-        while pick.found.forecast.doubtful and (engines := engines[pick.place + 1 :]):
+        own = _share_of(problem, rival)
+        engines = [kind(own, events, in_time(tick, own.options.clock)) for kind in lineup.engines]
+        try:
             pick = _choose(engines, limit, least)
+            while pick.found.forecast.doubtful and (engines := engines[pick.place + 1 :]):
+                pick = _choose(engines, limit, least)
+        except OutOfTimeError:
+            if least == math.inf:
+                raise
+            return rivals_plan
         if pick.found.forecast.bound > pick.patience * least:
             return rivals_plan
         if pick.found.forecast.bound == math.inf:
@@ -144,17 +165,58 @@ def _missed(problem: Problem, limit: Aim, found: Candidate) -> str:
     )
 
 
-def make_runs(plan: Plan, seed: int, numbers: range, progress: bool) -> list[Run]:
-    """A number fixes its run, on any number of devices."""
-    size = devices.runs_per_batch() if plan.run_together else 1
-    firsts = numbers[::size]
+def _batch_size(plan: Plan) -> int:
+    return devices.runs_per_batch() if plan.run_together else 1
 
-    def make(first: int) -> list[Run]:
-        keys = [key(seed, RUNS, number) for number in range(first, first + size)]
-        return plan.run_together(keys, tick) if plan.run_together else [plan.run(keys[0], tick)]
+
+def runs_at_once(plan: Plan) -> int:
+    return _batch_size(plan) * devices.num_threads()
+
+
+def make_runs(
+    plan: Plan,
+    seed: int,
+    numbers: range,
+    progress: bool,
+    clock: Clock = NO_LIMIT,
+    earlier: list[Run] | None = None,
+) -> list[Run]:
+    """A number fixes its run, on any number of devices.
+
+    The runs are added to ``earlier``, in order and up to the first that the clock or Ctrl-C left
+    unfinished. The clock never stops the only runs there are: late is better than never.
+    """
+    size, runs = _batch_size(plan), [] if earlier is None else earlier
+    firsts, wanted = numbers[::size], len(runs) + len(numbers)
+    finished: dict[int, list[Run]] = {}
+    longest = 0.0
+
+    def make(first: int) -> list[Run] | None:
+        nonlocal longest
+        began, keys = clock.used, [key(seed, RUNS, number) for number in range(first, first + size)]
+        if (runs or finished) and longest > clock.left + _OVERTIME * clock.seconds:
+            return None
+
+        def step() -> None:
+            if runs or firsts[0] in finished:
+                clock.check()
+            tick()
+
+        with contextlib.suppress(OutOfTimeError):
+            together = plan.run_together
+            finished[first] = together(keys, step) if together else [plan.run(keys[0], step)]
+            longest = max(longest, clock.used - began)
+            if first == firsts[0]:
+                worth_keeping.set()
+        return finished.get(first)
 
     num_ticks = devices.own_share(len(firsts)) * plan.num_steps
-    # Each run has a core to itself, and then also rounds the same on any number of them.
-    with track("runs", num_ticks, progress) as tick, devices.one_blas_thread():
-        batches = devices.map_everywhere(make, firsts)
-    return [run for batch in batches for run in batch][: len(numbers)]
+    try:
+        # Each run has a core to itself, and then also rounds the same on any number of them.
+        with track("runs", num_ticks, progress, clock) as tick, devices.one_blas_thread():
+            batches = devices.map_everywhere(make, firsts)
+        finished |= {first: own for first, own in zip(firsts, batches, strict=True) if own}
+    finally:
+        for first in itertools.takewhile(finished.__contains__, firsts):
+            runs += finished[first][: wanted - len(runs)]
+    return runs

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pacjax import devices
-from pacjax.data.arrays import Rows
+from pacjax.data.arrays import Rows, padded_size
 from pacjax.data.study import Study
 from pacjax.families.losses import Loss
 
@@ -111,8 +111,10 @@ class LossGuard(NamedTuple):
             values = (table >= own[:, None]).sum(axis=1) != 1
         else:
             dtype = loss.dtype_for(rows)
+            again = np.arange(padded_size(len(scores))) % len(scores)  # so that few shapes compile
+            given = scores[again].astype(dtype), loss.labels(rows, dtype)[again]
             with devices.host_float64(), devices.precision(dtype):
-                values = function(jnp.asarray(scores, dtype), jnp.asarray(loss.labels(rows, dtype)))
+                values = np.asarray(function(*map(jnp.asarray, given)))[: len(scores)]
         return np.where(np.isnan(table).any(axis=1), 1, np.asarray(values, np.float64))
 
     def _losses_near(

@@ -13,6 +13,7 @@ from jax import Array
 
 from pacjax import devices
 from pacjax.data.arrays import Rows, as_traced, as_working, padded
+from pacjax.tracing.compiled import Shared
 from pacjax.tracing.program import Program
 from pacjax.tracing.watch import Watch
 
@@ -24,7 +25,7 @@ _MOST_ROUNDING = 1e-4
 _WATCHED_ROWS = 1024
 
 
-@jax.jit
+@Shared
 def _all_pairs(program: Program, scores: Array, y: Array) -> Array:
     values = jax.vmap(jax.vmap(program), (0, None))(scores, y)
     return jnp.where(jnp.isnan(scores).reshape((*values.shape, -1)).any(axis=2), 1, values)

@@ -3,5 +3,6 @@
 from pacjax.priors.networks import linear, mlp
 from pacjax.priors.process import conv_gp, gp, manifold, nngp, rbf
 from pacjax.priors.sets import images, tables
+from pacjax.priors.trees import tree
 
-__all__ = ["conv_gp", "gp", "images", "linear", "manifold", "mlp", "nngp", "rbf", "tables"]
+__all__ = ["conv_gp", "gp", "images", "linear", "manifold", "mlp", "nngp", "rbf", "tables", "tree"]

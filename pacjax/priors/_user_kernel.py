@@ -20,6 +20,7 @@ from numpyro.distributions import constraints
 from pacjax import devices
 from pacjax.data.arrays import as_working, evenly_spaced, padded
 from pacjax.priors.kernels import Kernel, OnHost, Params, covariances_agree
+from pacjax.tracing.compiled import Shared
 from pacjax.tracing.program import Program
 
 _NUM_PROBE_ROWS = 24
@@ -27,7 +28,7 @@ _NUM_PROBE_ROWS = 24
 _LEAST_NOISE = 1e-14
 
 
-@jax.jit
+@Shared
 def _call(program: Program, params: Params, a: Array, b: Array) -> Array:
     return program(params, a, b)
 

@@ -9,7 +9,7 @@ from pacjax.storage import format1
 Document = tuple[dict[str, Any], dict[str, Arrays]]
 """A file's header, and the arrays of each group."""
 
-# Format 2 adds a kind of predictor, and no field.
+# Format 2 adds a kind of predictor and a ready prior, and no field.
 SCHEMAS: dict[int, Any] = {1: format1.HEADER, 2: format1.HEADER}
 # From each format but the newest to the next.
 MIGRATIONS: dict[int, Callable[[Document], Document]] = {1: lambda document: document}
@@ -17,7 +17,8 @@ MIGRATIONS: dict[int, Callable[[Document], Document]] = {1: lambda document: doc
 
 def oldest_for(header: dict[str, Any]) -> int:
     """The format to write, so that an older pacjax opens whatever it can."""
-    return 1 if header["predictor"]["kind"] in format1.KINDS else 2
+    is_tree = "quantiles" in header["predictor_arrays"]
+    return 1 if header["predictor"]["kind"] in format1.KINDS and not is_tree else 2
 
 
 def conform(schema: Any, value: Any, name: str = "its header") -> Any:

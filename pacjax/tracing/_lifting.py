@@ -1,63 +1,84 @@
-"""Bring the constants of nested ``jit``, ``scan``, ``cond`` and ``while`` to the top of a trace.
+"""Bring the constants of a trace to its top, where they can be passed as arguments.
 
-JAX keeps a jitted helper's constants inside it. Replaying the helper's equations in the open makes
-them the whole function's, and then they can be passed as arguments.
+JAX keeps a jitted helper's arrays inside it, and writes plain numbers into the equations. Replaying
+the equations in the open makes both the whole function's.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from pacjax.tracing import internals
 
-
-def _inline(equation: Any, *args: Any) -> list[Any]:
-    return _replay(equation.params["jaxpr"], *args)
+_OPENERS = {"jit": "inline", "remat2": "inline", "cond": "cond", "while": "loop", "scan": "scan"}
 
 
-def _cond(equation: Any, index: Any, *args: Any) -> list[Any]:
-    branches = [functools.partial(_replay, branch) for branch in equation.params["branches"]]
-    return jax.lax.switch(index, branches, *args)
+class _Replay:
+    """It opens the nested functions that ``opens`` picks. ``number`` may replace a literal."""
 
+    def __init__(self, opens: Callable[[Any], bool], number: Callable[[Any], Any]) -> None:
+        self._opens, self._number = opens, number
 
-def _while(equation: Any, *args: Any) -> list[Any]:
-    params = equation.params
-    middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-    return jax.lax.while_loop(
-        lambda state: _replay(params["cond_jaxpr"], *args[:middle], *state)[0],
-        lambda state: _replay(params["body_jaxpr"], *args[middle:end], *state),
-        list(args[end:]),
-    )
+    def inline(self, equation: Any, *args: Any) -> list[Any]:
+        return self.run(equation.params["jaxpr"], *args)
 
+    def cond(self, equation: Any, index: Any, *args: Any) -> list[Any]:
+        branches = [functools.partial(self.run, branch) for branch in equation.params["branches"]]
+        return jax.lax.switch(index, branches, *args)
 
-def _scan(equation: Any, *args: Any) -> list[Any]:
-    step = equation.params["jaxpr"]
+    def loop(self, equation: Any, *args: Any) -> list[Any]:
+        params = equation.params
+        middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        return jax.lax.while_loop(
+            lambda state: self.run(params["cond_jaxpr"], *args[:middle], *state)[0],
+            lambda state: self.run(params["body_jaxpr"], *args[middle:end], *state),
+            list(args[end:]),
+        )
 
-    def num_unstacked(outer: Any, inner: Any) -> int:
-        return sum(a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
+    def scan(self, equation: Any, *args: Any) -> list[Any]:
+        step = equation.params["jaxpr"]
 
-    num_carried = num_unstacked(equation.outvars, internals.body(step).outvars)
-    end = num_unstacked(equation.invars, internals.body(step).invars)
-    start = end - num_carried
+        def num_unstacked(outer: Any, inner: Any) -> int:
+            return sum(a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
 
-    def advance(state: list[Any], items: list[Any]) -> tuple[list[Any], list[Any]]:
-        outputs = _replay(step, *args[:start], *state, *items)
-        return outputs[:num_carried], outputs[num_carried:]
+        num_carried = num_unstacked(equation.outvars, internals.body(step).outvars)
+        end = num_unstacked(equation.invars, internals.body(step).invars)
+        start = end - num_carried
 
-    options = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
-    state, stacked = jax.lax.scan(advance, list(args[start:end]), list(args[end:]), **options)
-    return [*state, *stacked]
+        def advance(state: list[Any], items: list[Any]) -> tuple[list[Any], list[Any]]:
+            outputs = self.run(step, *args[:start], *state, *items)
+            return outputs[:num_carried], outputs[num_carried:]
 
+        options = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
+        state, stacked = jax.lax.scan(advance, list(args[start:end]), list(args[end:]), **options)
+        return [*state, *stacked]
 
-_OPENERS: dict[str, Callable[..., list[Any]]] = {
-    "jit": _inline,
-    "remat2": _inline,
-    "cond": _cond,
-    "while": _while,
-    "scan": _scan,
-}
+    def run(self, traced: Any, *args: Any) -> list[Any]:
+        jaxpr = internals.body(traced)
+        values = [*internals.constants(traced), *args]
+        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
+
+        def read(atom: Any) -> Any:
+            return atom.val if internals.is_literal(atom) else known[atom]
+
+        for equation in jaxpr.eqns:
+            given = {
+                k: v for k, a in enumerate(equation.invars) if (v := self._number(a)) is not None
+            }
+            equation = internals.with_variables(equation, list(given))
+            known |= {equation.invars[place]: value for place, value in given.items()}
+            if self._opens(equation):
+                opener = getattr(self, _OPENERS[equation.primitive.name])
+                outputs = opener(equation, *map(read, equation.invars))
+            else:
+                function = internals.equation_function(equation, jaxpr)
+                outputs = function(*map(read, internals.operands(equation)))
+            known |= dict(zip(equation.outvars, outputs, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
 
 
 def _hides_constants(equation: Any) -> bool:
@@ -67,26 +88,51 @@ def _hides_constants(equation: Any) -> bool:
     )
 
 
-def _replay(traced: Any, *args: Any) -> list[Any]:
-    jaxpr = internals.body(traced)
-    values = [*internals.constants(traced), *args]
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
-
-    def read(atom: Any) -> Any:
-        return atom.val if internals.is_literal(atom) else known[atom]
-
-    for equation in jaxpr.eqns:
-        if _hides_constants(equation):
-            outputs = _OPENERS[equation.primitive.name](equation, *map(read, equation.invars))
-        else:
-            function = internals.equation_function(equation, jaxpr)
-            outputs = function(*map(read, internals.operands(equation)))
-        known |= dict(zip(equation.outvars, outputs, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
-
-
 def lifted(traced: Any, examples: list[Any]) -> Any:
-    """Constants under any other operation, such as a custom derivative, stay where they are."""
+    """Arrays under any other operation, such as a custom derivative, stay where they are."""
     if not any(map(_hides_constants, internals.body(traced).eqns)):
         return traced
-    return jax.make_jaxpr(functools.partial(_replay, traced))(*examples)
+    replay = _Replay(_hides_constants, lambda _: None)
+    return jax.make_jaxpr(functools.partial(replay.run, traced))(*examples)
+
+
+def _hides_numbers(equation: Any) -> bool:
+    return equation.primitive.name in _OPENERS and any(
+        any(True for _ in _numbers(internals.body(inner)))
+        for inner in internals.nested(equation)
+        if not internals.is_jaxs_own(inner) or equation.primitive.name != "jit"
+    )
+
+
+def _numbers(jaxpr: Any) -> Iterator[Any]:
+    """The literals that are real numbers. Indices and exponents compile to better code in place."""
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        for atom in filter(internals.is_literal, equation.invars[: 1 if name == "pow" else None]):
+            used = equation.outvars[0] if name == "convert_element_type" else atom
+            if not atom.aval.shape and jnp.issubdtype(used.aval.dtype, jnp.floating):
+                yield atom
+        for inner in internals.nested(equation) if _hides_numbers(equation) else ():
+            yield from _numbers(internals.body(inner))
+
+
+def without_numbers(jaxpr: Any) -> tuple[Any, list[np.ndarray]]:
+    """The same function with new leading arguments, and their values: a vector for each type."""
+    atoms: dict[np.dtype, list[Any]] = {}
+    for atom in {id(atom): atom for atom in _numbers(jaxpr)}.values():
+        atoms.setdefault(np.dtype(atom.aval.dtype), []).append(atom)
+    if not atoms:
+        return jaxpr, []
+    vectors = [np.array([atom.val for atom in own], dtype) for dtype, own in atoms.items()]
+    places = {id(a): (k, i) for k, own in enumerate(atoms.values()) for i, a in enumerate(own)}
+
+    def function(*args: Any) -> list[Any]:
+        def number(atom: Any) -> Any:
+            if (place := places.get(id(atom))) is None:
+                return None
+            return jax.lax.index_in_dim(args[place[0]], place[1], keepdims=False)
+
+        return _Replay(_hides_numbers, number).run(jaxpr, *args[len(vectors) :])
+
+    traced = jax.make_jaxpr(function)(*vectors, *(variable.aval for variable in jaxpr.invars))
+    return internals.opened(traced), [*internals.constants(traced), *vectors]

@@ -3,23 +3,51 @@
 tests/test_internals.py pins each use, and pyproject.toml caps both libraries at what it has run on.
 """
 
+import functools
+import inspect
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src import compilation_cache
 from jax.extend import core
 from jax.interpreters import partial_eval
+
+# XLA would split each small operation among threads, and hand some to a library that is slow to
+# start. With a thread of ours on every core already, that takes up to twice as long.
+_ONE_CORE = {
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
+
+
+@functools.cache
+def one_core_options() -> dict[str, Any]:
+    """For ``jit``, where the caller keeps the cores busy by itself."""
+    return _ONE_CORE if jax.default_backend() == "cpu" else {}
+
+
+def restart_disk_cache(drop: Callable[[str], None]) -> None:
+    """Have JAX look at its cache settings again, and ``drop`` any entry that it cannot read."""
+    read = inspect.unwrap(compilation_cache.get_executable_and_time)
+
+    @functools.wraps(read)
+    def checked(key: str, *args: Any, **more: Any) -> Any:
+        try:
+            return read(key, *args, **more)
+        except Exception:  # each step of unpacking has errors of its own
+            drop(key)
+            return None, None
+
+    compilation_cache.get_executable_and_time = checked  # type: ignore[assignment]
+    compilation_cache.reset_cache()
 
 
 def is_masked(fn: Any) -> bool:
     """Whether a ``MaskedDistribution`` may hide any of its density."""
     return fn._mask is not True
-
-
-def unbatched(value: Any) -> Any:
-    """The whole array behind a value that ``vmap`` is mapping outside of any ``jit``."""
-    return getattr(value, "val", value)
 
 
 def body(traced: Any) -> Any:
@@ -91,6 +119,17 @@ def as_function(jaxpr: Any) -> Callable[..., list[Any]]:
 def operands(equation: Any) -> list[Any]:
     """The distinct variables that an equation reads."""
     return list(dict.fromkeys(v for v in equation.invars if not is_literal(v)))
+
+
+def with_variables(equation: Any, places: Sequence[int]) -> Any:
+    """The same equation, with new variables for its operands at these places."""
+    atoms = [core.Var(a.aval) if k in places else a for k, a in enumerate(equation.invars)]
+    return equation.replace(invars=atoms) if places else equation
+
+
+def is_jaxs_own(traced: Any) -> bool:
+    """Whether a nested function is part of JAX, and so holds none of a user's numbers."""
+    return os.path.dirname(jax.__file__) + os.sep in (body(traced).debug_info.func_src_info or "")
 
 
 def equation_function(equation: Any, parent: Any) -> Callable[..., list[Any]]:

@@ -13,10 +13,11 @@ from jax import Array
 
 from pacjax.tracing import _grid, internals
 from pacjax.tracing._affine import is_affine
-from pacjax.tracing._lifting import lifted
-from pacjax.tracing.structure import Structure, as_numbers, is_key, structure_of
+from pacjax.tracing._lifting import lifted, without_numbers
+from pacjax.tracing.structure import Structure, as_numbers, is_key, outline_of, structure_of
 
 _trace_number, _numbers = jax.make_user_context(), itertools.count()
+_DIGEST_SIZE = 32
 
 
 def afresh() -> contextlib.AbstractContextManager[Any]:
@@ -36,6 +37,8 @@ class Program:
 
     structure: Structure = dataclasses.field(metadata={"static": True})
     constants: tuple[Any, ...]
+    signature: Any
+    """The bytes of `outline` and `summary`, which as an array are no part of the key."""
 
     @classmethod
     def of(cls, function: Callable[..., Any], *examples: Any) -> "Program":
@@ -53,7 +56,10 @@ class Program:
         internals.detach(jaxpr)
         jaxpr, used = internals.pruned(jaxpr, [False] * len(held) + [True] * len(leaves))
         constants = tuple(map(own_copy, itertools.compress(held, used)))
-        return cls(structure_of(jaxpr, outputs, arguments), constants)
+        outline, values = outline_of(jaxpr, outputs, arguments)
+        signature = np.frombuffer(outline + _summary([*values, *constants]).tobytes(), np.uint8)
+        jaxpr, numbers = without_numbers(jaxpr)
+        return cls(structure_of(jaxpr, outputs, arguments), (*numbers, *constants), signature)
 
     @property
     def inputs(self) -> list[Any]:
@@ -88,13 +94,24 @@ class Program:
         inputs += [_grid.Value(noise, True), _grid.Value(jnp.moveaxis(x, 0, -1), False, True)]
         return jnp.moveaxis(_grid.evaluate(jaxpr, inputs)[0].array, -1, 1)
 
+    @property
+    def outline(self) -> bytes:
+        """A digest of the code without its numbers and arrays."""
+        return np.asarray(self.signature)[:_DIGEST_SIZE].tobytes()
+
+    @property
     def summary(self) -> np.ndarray:
-        """For each constant, its length and two projections: enough to see that it has changed."""
-        rows = []
-        for value in [*self.structure.values, *self.constants]:
-            flat = as_numbers(value).real.astype(np.float64).ravel()
-            flat = np.nan_to_num(flat, nan=0.5, posinf=1, neginf=-1)
-            places = np.arange(1.0, len(flat) + 1)
-            with np.errstate(over="ignore"):
-                rows.append([np.linalg.norm(flat), flat @ np.cos(places), flat @ np.sin(places**2)])
-        return np.array(rows).reshape(-1, 3)
+        """For each number and array, enough to see that it has changed."""
+        return np.frombuffer(np.asarray(self.signature)[_DIGEST_SIZE:].tobytes()).reshape(-1, 3)
+
+
+def _summary(values: list[Any]) -> np.ndarray:
+    """The length of each, and two projections."""
+    rows = []
+    for value in values:
+        flat = as_numbers(value).real.astype(np.float64).ravel()
+        flat = np.nan_to_num(flat, nan=0.5, posinf=1, neginf=-1)
+        places = np.arange(1.0, len(flat) + 1)
+        with np.errstate(over="ignore"):
+            rows.append([np.linalg.norm(flat), flat @ np.cos(places), flat @ np.sin(places**2)])
+    return np.array(rows)

@@ -100,10 +100,8 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
 class Structure:
     """Equal structures are one object, so ``jit`` compares them at no cost. Use `structure_of`."""
 
-    def __init__(self, jaxpr: Any, outputs: Any, outline: Any, values: list[np.ndarray]) -> None:
-        self.jaxpr, self.outputs, self.values = jaxpr, outputs, values
-        self.outline = hashlib.sha256(repr(outline).encode()).digest()
-        """Of the equations apart from their ``values``. It varies with JAX's version."""
+    def __init__(self, jaxpr: Any, outputs: Any) -> None:
+        self.jaxpr, self.outputs = jaxpr, outputs
         equations = list(_equations(jaxpr))
         names = {equation.primitive.name for equation in equations}
         self.opaque = not names.isdisjoint(_OPAQUE)
@@ -119,15 +117,22 @@ class Structure:
         """The most values alive that depend on the last argument."""
 
 
-# An entry lasts as long as a result or JAX's own bounded caches hold its structure.
+# An entry lasts as long as a result or a bounded cache of compiled code holds its structure.
 _known: "weakref.WeakValueDictionary[Hashable, Structure]" = weakref.WeakValueDictionary()
+
+
+def outline_of(jaxpr: Any, outputs: Any, arguments: Any) -> tuple[bytes, list[np.ndarray]]:
+    """A digest of the equations, which varies with JAX's version, and the values left out of it."""
+    reader = _Reader()
+    outline = reader.function(jaxpr), arguments, jax.tree.structure(outputs)
+    return hashlib.sha256(repr(outline).encode()).digest(), reader.values
 
 
 def structure_of(jaxpr: Any, outputs: Any, arguments: Any) -> Structure:
     """``outputs`` holds shapes in the function's own containers; ``arguments`` is its tree."""
     reader = _Reader()
     outline = reader.function(jaxpr), arguments, jax.tree.structure(outputs)
-    fresh = Structure(jaxpr, outputs, outline, reader.values)
+    fresh = Structure(jaxpr, outputs)
     if fresh.opaque:
         return fresh
     derivatives = tuple(_derivative(*pair) for pair in reader.with_rules)

@@ -12,7 +12,7 @@ import pytest
 from released import FIXTURES
 
 import pacjax
-from pacjax.cli import _cache
+from pacjax.tracing import disk
 
 pytestmark = pytest.mark.slow
 
@@ -80,28 +80,28 @@ def test_a_closed_pipe_is_quiet_and_costs_no_file(monkeypatch):
 
 
 def test_the_cache_is_private_or_unused(monkeypatch):
-    folder = _cache.private_folder()
+    folder = disk.private_folder()
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     for opened in (folder, folder.parent):
         opened.chmod(0o777)
         with pytest.raises(PermissionError):
-            _cache.private_folder()
+            disk.private_folder()
         opened.chmod(0o700)
     with monkeypatch.context() as patch:
         patch.setattr(os, "getuid", lambda: folder.stat().st_uid + 1)
         with pytest.raises(PermissionError):
-            _cache.private_folder()
+            disk.private_folder()
     folder.rename("elsewhere")
     folder.symlink_to(Path("elsewhere").absolute())
     with pytest.raises(PermissionError):
-        _cache.private_folder()
+        disk.private_folder()
 
 
 def test_the_cache_drops_its_oldest_entries(monkeypatch):
-    folder = _cache.private_folder()
+    folder = disk.private_folder()
     for age in range(3):
         (folder / f"{age}-cache").write_bytes(bytes(10))
         os.utime(folder / f"{age}-cache", (100 - age, 100 - age))
-    monkeypatch.setattr(_cache, "_MAX_BYTES", 25)
-    _cache._trim(folder)
+    monkeypatch.setattr(disk, "_MAX_BYTES", 25)
+    disk._trim(folder)
     assert sorted(os.listdir(folder)) == ["0-cache", "1-cache"]

@@ -141,7 +141,7 @@ def test_many_rows_in_few_dimensions(m, near, monkeypatch):
     direct = pacjax.analyze(LINEAR, x, y)
     assert direct.log_mass == pytest.approx(near, abs=2)
     monkeypatch.setattr("pacjax.engines.polytope.direct.Direct.pilot", lambda *_: None)
-    annealed = pacjax.analyze(LINEAR, x, y, effort=0.6).extend(6)
+    annealed = pacjax.analyze(LINEAR, x, y, effort=1.5).extend(4)
     assert abs(annealed.log_mass - direct.log_mass) < 3.5 * annealed.log_mass_se < 3
 
 
@@ -233,3 +233,23 @@ def test_a_starved_sampler_is_right_or_says_so(either_sampler):
     warned = any(warning.startswith("Poor mixing") for warning in result.warnings)
     assert warned or abs(result.log_mass + 200 * math.log(2)) < 3 * result.log_mass_se
     assert result.bound > 0.49
+
+
+@pytest.mark.parametrize("law", [dist.HalfCauchy(), dist.LogNormal(0, 3)], ids=["cauchy", "wide"])
+def test_a_random_scale_of_the_scores_changes_no_mass(law):
+    def prior(x):
+        w = numpyro.sample("w", dist.Normal().expand([20]).to_event(1))
+        return x @ w * numpyro.sample("scale", law)
+
+    check(all_positive(np.diff(np.eye(20), axis=0), prior, tolerance=0), -42.3356, 0.3)
+
+
+def test_the_starved_annealer_is_unbiased_and_its_errors_cover(monkeypatch):
+    """With a stage for each leg. Of 40 intervals that cover 95%, under 34 do once in 300 times."""
+    monkeypatch.setattr("pacjax.engines.polytope.direct.Direct.pilot", lambda *_: None)
+    x = np.diff(np.eye(9), axis=0)
+    results = [all_positive(x, tolerance=0, effort=1e-6, seed=seed) for seed in range(40)]
+    errors = np.array([result.log_mass for result in results]) + math.lgamma(10)
+    assert errors.std() > 0.1
+    assert abs(np.exp(errors).mean() - 1) < 3.5 * np.exp(errors).std() / math.sqrt(40)
+    assert sum(abs(errors) < [2 * result.log_mass_se for result in results]) >= 34

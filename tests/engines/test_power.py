@@ -5,7 +5,6 @@ must add up to 1 on average, however starved the sampler. |z| < 5 has a false-al
 """
 
 import functools
-import importlib
 import itertools
 import math
 
@@ -23,15 +22,16 @@ from pacjax import priors
 from pacjax.certificate.ensemble import pooled_log_weights
 from pacjax.data.arrays import Rows
 from pacjax.data.randomness import RUNS, generator, key
-from pacjax.engines.anneal import Anneal, frames, moves
-from pacjax.engines.anneal.potential import Potential, Terrain
-from pacjax.engines.anneal.run import run, weigh
+from pacjax.engines.anneal import Anneal, frames, moves, stages
+from pacjax.engines.anneal.potential import Potential, Terrain, energy, evaluate
+from pacjax.engines.anneal.run import run
 from pacjax.engines.contract import Goal
 from pacjax.engines.gaussian import GaussianEngine
 from pacjax.engines.gaussian.posterior import Posterior
 from pacjax.engines.polytope.direct import Direct
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.model.hypotheses import compile_model
+from pacjax.tracing.compiled import Shared
 
 ANGLES = np.radians([0, 50, 110])
 X = np.column_stack([np.cos(ANGLES), np.sin(ANGLES)]).astype(np.float32)
@@ -45,25 +45,37 @@ def hard_outputs(x):
     return jnp.sign(x @ numpyro.sample("w", dist.Normal().expand([2]).to_event(1)))
 
 
+def mixed(x):
+    """Its variables are a sign, two weights and a scale."""
+    sign = jnp.sign(numpyro.sample("sign", dist.Normal()))
+    w = numpyro.sample("w", dist.Normal().expand([2]).to_event(1))
+    return sign * (x @ w) * numpyro.sample("scale", dist.LogNormal(0, 2))
+
+
+def as_plane(prior, z):
+    return np.sign(z[:, :1]) * z[:, 1:3] if prior is mixed else z
+
+
 def rows_of(labels):
     index = np.array(labels, np.int32)
     return Rows(X, index, index)
 
 
 @functools.cache
-def starved_plan(labels, limit, flat=False):
-    """The pilot's own schedule, cut to two particles and four stages."""
-    engine = make_engine(Anneal, hard_outputs if flat else PLANE, X, labels, effort=1e-9)
+def starved_plan(labels, limit, prior=PLANE):
+    """The pilot's own schedule, cut to two particles, three stages and two passes."""
+    engine = make_engine(Anneal, prior, X, labels, effort=1e-9)
     (plan,) = engine.pilot(Goal(limit)).freeze().run_together.args
-    *path, jump = plan.legs
-    legs = (*(leg._replace(start=plan.legs[0].start, num_stages=3) for leg in path[-1:]), jump)
-    return plan._replace(legs=legs, num_particles=2, num_passes=2)
+    first, *path = plan.legs[: -plan.num_passes]
+    middle = path[len(path) // 4] if path else plan.legs[-1]
+    stay = middle._replace(start=middle.end, num_stages=1)
+    legs = (first, middle._replace(start=first.end, num_stages=3), stay, stay)
+    return plan._replace(legs=legs, num_particles=2, num_passes=2, num_draws=2)
 
 
-def runs_of(plan, labels):
-    rng = generator(LABELINGS.index(labels), RUNS)
-    keys = rng.integers(2**32, size=(NUM_REPEATS * NUM_RUNS, 2), dtype=np.uint32)
-    return weigh(jax.device_get(jax.vmap(functools.partial(run, plan))(keys)))
+def runs_of(plan, labels, num_repeats=NUM_REPEATS):
+    rng = generator(LABELINGS.index(labels), RUNS)  # one stream, which the runs take turns at
+    return run(plan, [rng] * (num_repeats * NUM_RUNS), lambda: None)
 
 
 def masses(runs, labels, limit=0):
@@ -104,17 +116,16 @@ def test_not_dividing_by_the_number_of_runs_would_be_seen():
 
 @pytest.mark.slow
 def test_adapting_the_step_size_would_be_seen(monkeypatch):
-    module = importlib.import_module("pacjax.engines.anneal.run")
-    move, advance = moves.hamiltonian_move, module.advance.__wrapped__
+    move = moves.hamiltonian_move
 
-    def adapted(problem, potential, steer, frame, step_size, num_steps, walkers, *rest):
+    def adapted(terrain, potential, steer, frame, walkers, *rest):
         """Shorter steps the nearer the population is to the target."""
-        step_size *= walkers.particles.total_loss.mean() / 2
-        return move(problem, potential, steer, frame, step_size, num_steps, walkers, *rest)
+        frame = frame._replace(steps=frame.steps * walkers.fit.total_loss.mean() / 2)
+        return move(terrain, potential, steer, frame, walkers, *rest)
 
-    plans = {y: starved_plan(y, 0) for y in SEPARABLE}
+    plans, together = {y: starved_plan(y, 0) for y in SEPARABLE}, stages.advance_together.function
     monkeypatch.setattr(moves, "hamiltonian_move", adapted)
-    monkeypatch.setattr(module, "advance", jax.jit(lambda *args: advance(*args)))
+    monkeypatch.setattr(stages, "advance_together", Shared(lambda *args: together(*args)))
     totals = sum(masses(runs_of(plans[y], y), y).sum(axis=1) for y in SEPARABLE)
     assert abs(z_score(totals)) > 5
 
@@ -125,18 +136,18 @@ def test_adapting_the_stopping_point_would_be_seen():
     totals = 0
     for labels, late in zip(SEPARABLE, version_space_masses(), strict=True):
         plan = starved_plan(labels, 0)
-        early = masses(runs_of(plan._replace(legs=plan.legs[-1:]), labels), labels)
+        early = masses(runs_of(plan._replace(legs=plan.legs[:1] * 3), labels), labels)
         totals += np.where(early > 0, early, late).sum(axis=1)
     assert z_score(totals) > 5
 
 
 @pytest.mark.parametrize(
-    ("tolerance", "flat", "inflation"),
-    [(None, False, 1.15), (1.0, False, 1.05), (None, True, 1.15)],
-    ids=["gibbs", "tolerance set", "coordinate moves"],
+    ("tolerance", "prior", "inflation"),
+    [(None, PLANE, 1.15), (1.0, PLANE, 1.05), (None, hard_outputs, 1.15), (None, mixed, 1.15)],
+    ids=["gibbs", "tolerance set", "jumps", "both kinds of move, and a random scale"],
 )
 @pytest.mark.slow
-def test_soft_targets(tolerance, flat, inflation):
+def test_soft_targets(tolerance, prior, inflation):
     """Each hypothesis has at most one error on four of the eight labelings.
 
     One repeat's relative deviation is 0.95, 0.16 and 0.98. The inflated totals thus have a mean z
@@ -144,7 +155,8 @@ def test_soft_targets(tolerance, flat, inflation):
     """
     proper, wrong_sign = 0, 0
     for labels in LABELINGS:
-        runs = runs_of(starved_plan(labels, tolerance, flat), labels)
+        runs = runs_of(starved_plan(labels, tolerance, prior), labels, NUM_REPEATS // 2)
+        runs = [one._replace(particles=as_plane(prior, one.particles)) for one in runs]
         proper += masses(runs, labels, 1).sum(axis=1)
         flipped = [r._replace(log_weights=r.log_weights + 2 * r.log_potential) for r in runs]
         wrong_sign += masses(flipped, labels, 1).sum(axis=1)
@@ -183,25 +195,27 @@ def test_hamiltonian_moves_keep_their_target(num_dims):
     """For z from the prior, moves must not change the mean of φ(z)·g, whatever g is."""
     rng, size = np.random.default_rng(0), 8000
     turn = np.linalg.qr(rng.normal(size=(num_dims, frames.rank(num_dims))))[0].astype(np.float32)
-    scales = np.float32(np.concatenate([[0.4, 1.8, 0.6], np.ones(len(turn.T) - 3)]))
-    frame, x = moves.Frame(0.3 * turn[:, 0], turn, scales), X @ turn[:, :2].T
+    frame = frames.Stiffness.of_prior(turn).frame(0.3)
+    frame.steps[:3] = 0.5, 0.9, 0.1
+    x, potential = X @ turn[:, :2].T, Potential(1.0, 1.0, 0.5)
     model = ModelClassifiers(compile_model(priors.linear(intercept=False), x).hypotheses)
-    problem, potential = Terrain.of(model, rows_of((1, 1, 0))._replace(x=x)), Potential(1.0, 1.0)
+    terrain = Terrain.of(model, rows_of((1, 1, 0))._replace(x=x))
 
     @jax.jit
-    def move(z, key):
-        def once(walkers, number):
-            rest = moves.random_numbers(moves.subkey(key, number, 0), size, num_dims, z.dtype)
-            return moves.hamiltonian_move(
-                problem, potential, potential, frame, 0.5, 3, walkers, *rest
-            )
+    def move(position, momentum, normals, dice):
+        def once(walkers, own):
+            return moves.hamiltonian_move(terrain, potential, potential, frame, walkers, *own)[:2]
 
-        before = moves.walkers_at(problem, potential, z)
-        after, chance = jax.lax.scan(once, before, jnp.arange(12))  # a small bias adds up
-        return jnp.exp(-before.energy), after.particles.z, chance
+        fit = evaluate(terrain, z := frame.variables(position))
+        before = moves.Walkers(position, momentum, z[:, :0], fit, energy(terrain, potential, fit))
+        after, chance = jax.lax.scan(once, before, (normals, dice))
+        return z, jnp.exp(-before.energy), frame.variables(after.position), chance
 
-    start = rng.normal(size=(size, num_dims)).astype(np.float32)
-    weights, end, chance = jax.device_get(move(start, np.uint32([0, 1])))
+    normals = rng.standard_normal((14, size, len(frame.steps)), np.float32)  # a small bias adds up
+    dice = rng.random((12, 2, size), np.float32)
+    start, weights, end, chance = jax.device_get(move(*normals[:2], normals[2:], dice))
+    assert abs(z_score((start**2).mean(axis=1))) < 5
+    assert abs(z_score(np.square(start @ turn).mean(axis=1))) < 5
     for g in (lambda z: z @ turn[:, :4], lambda z: (z @ turn[:, :4]) ** 2, np.square):
         changes = (g(end) - g(start)).T
         for change in changes if len(changes) == 4 else [changes.sum(axis=0)]:

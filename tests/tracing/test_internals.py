@@ -19,10 +19,20 @@ def test_a_mask_is_seen():
     assert [internals.is_masked(law) for law in laws] == [False, True, True]
 
 
-def test_a_mapped_value_can_be_waited_for():
-    seen = []
-    jax.vmap(lambda v: seen.append(internals.unbatched(v)))(jnp.arange(3))
-    assert jax.block_until_ready(seen[0]).tolist() == [0, 1, 2]
+def test_the_compiler_knows_the_options():
+    assert jax.jit(lambda v: v + 1, compiler_options=internals.one_core_options())(1) == 2
+
+
+def test_a_number_becomes_a_variable():
+    jaxpr = internals.body(jax.make_jaxpr(lambda v: v - 2.0)(1.0))
+    equation = internals.with_variables(jaxpr.eqns[0], [1])
+    assert internals.equation_function(equation, jaxpr)(1.0, 5.0) == [-4]
+
+
+def test_a_users_jit_is_told_from_jaxs_own():
+    traced = jax.make_jaxpr(lambda v: jnp.clip(jax.jit(lambda v: v + 1)(v), 0, 1))(1.0)
+    inner = [one for e in internals.body(traced).eqns for one in internals.nested(e)]
+    assert list(map(internals.is_jaxs_own, inner)) == [False, True]
 
 
 def test_constants_are_copied_and_become_arguments():

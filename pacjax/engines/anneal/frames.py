@@ -1,76 +1,89 @@
-"""Fitting a frame, the moves' preconditioner, to the pilot's positions and gradients."""
+"""Fitting a frame, the moves' preconditioner, to gradients."""
+
+from typing import NamedTuple
 
 import numpy as np
+from scipy import linalg
 
-from pacjax.engines.anneal.moves import Frame
+from pacjax.engines.anneal.moves import NUM_LEAPS, Frame
 
-# Up to this many dimensions a frame is a full covariance; above, only its stiffest directions.
-_MAX_DENSE, _RANK = 256, 96
-# Samples for a fit: this many for each direction, and at least the second. The previous frame
-# counts for one sample a direction, and the third.
-_SAMPLES_EACH, _FEWEST_SAMPLES, _INERTIA = 3, 16, 8
+# Up to this many dimensions a basis is complete; above, it has only the stiffest directions.
+_MAX_COMPLETE, _RANK = 256, 128
+# An angle. A move that turns much further undoes its own work.
+_MAX_STEP = 1.5 / NUM_LEAPS
 # Forces are cut to a multiple of this quantile, or one particle deep in a wall would set the frame.
-_USUAL_FORCE, _MOST_FORCE = 0.9, 3
-# A low-rank frame's least scale, which cancellation would spoil; and any frame's largest.
-_LEAST_SCALE, _MOST_SCALE = 3e-3, 2.0
+_USUAL_FORCE, _MOST_FORCE = 0.9, 4
+# The weight of new forces against all earlier ones.
+_NEWS = 0.5
+# A complete basis is turned once there are this many forces for each direction. Their correlations
+# are shrunk as if the second, for each direction, had shown none.
+_FORCES_EACH, _DOUBT = 8, 8
 
 
 def rank(num_dims: int) -> int:
-    return num_dims if num_dims <= _MAX_DENSE else _RANK
+    return num_dims if num_dims <= _MAX_COMPLETE else _RANK
 
 
-def num_samples_wanted(num_dims: int) -> int:
-    return max(_SAMPLES_EACH * rank(num_dims), _FEWEST_SAMPLES)
+def stiffest(probes: np.ndarray) -> np.ndarray:
+    """The leading directions of these gradients, orthonormal to rounding, as validity needs."""
+    size, count = probes.shape[1], rank(probes.shape[1])
+    if size == count:
+        return np.linalg.eigh((wide := probes.astype(np.float64)).T @ wide)[1].astype(probes.dtype)
+    tall = len(probes) >= size
+    gram = probes.T @ probes if tall else probes @ probes.T
+    top = linalg.eigh(gram, subset_by_index=(len(gram) - count, len(gram) - 1))[1][:, ::-1]
+    basis = np.linalg.qr((top if tall else probes.T @ top).astype(np.float64))[0]
+    return np.ascontiguousarray(basis, probes.dtype)
 
 
-def prior_frame(num_dims: int, dtype: np.dtype) -> Frame:
-    basis = np.eye(num_dims, rank(num_dims), dtype=dtype)
-    return Frame(np.zeros(num_dims, dtype), basis, np.ones(len(basis.T), dtype))
+class Stiffness(NamedTuple):
+    """The variance of the force in each coordinate, which is the energy's mean curvature there."""
 
+    basis: np.ndarray
+    transposed: np.ndarray
+    variances: np.ndarray
+    unused: tuple[np.ndarray, ...] = ()
+    """Forces since the basis was last turned, in units of their spread."""
 
-def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
-    values, vectors = np.linalg.eigh(matrix)
-    return (vectors * np.maximum(values, 1e-15 * values[-1]) ** exponent) @ vectors.T
+    @classmethod
+    def of_prior(cls, basis: np.ndarray) -> "Stiffness":
+        size, count = basis.shape
+        return cls(basis, basis.T.copy(), np.zeros(count + size * (count < size)))
 
+    @property
+    def scales(self) -> np.ndarray:
+        """About how far a particle can go in each coordinate."""
+        return 1 / np.sqrt(1 + self.variances)
 
-def fit_frame(previous: Frame, positions: np.ndarray, forces: np.ndarray) -> Frame:
-    """The geometric mean of the positions' covariance and the inverse of the gradients'.
+    def frame(self, step_size: float) -> Frame:
+        steps = np.minimum(step_size * self.scales, _MAX_STEP)
+        return Frame(self.basis, self.transposed, steps.astype(self.basis.dtype))
 
-    For a Gaussian that is exact from few samples. Near walls it is a compromise between how far
-    the particles spread and how hard they are pushed. Both are shrunk toward the previous frame.
-    """
-    dtype, (num_samples, num_dims) = positions.dtype, positions.shape
-    size = rank(num_dims)
-    positions, forces = positions.astype(np.float64), forces.astype(np.float64)
-    lengths = np.linalg.norm(forces @ previous.basis * previous.scales, axis=1) + 1e-300
-    most = _MOST_FORCE * np.quantile(lengths, _USUAL_FORCE) + _MOST_FORCE
-    forces *= np.minimum(1, most / lengths)[:, None]
-    mean = positions.mean(axis=0)
-    offsets, gradients = positions - mean, positions + forces
-    gradients -= gradients.mean(axis=0)
+    def updated(self, forces: np.ndarray) -> "Stiffness":
+        forces, count = forces.astype(np.float64), self.basis.shape[1]
+        lengths = np.linalg.norm(forces * self.scales, axis=1)
+        if (lengths > 0).sum() < 2:
+            return self
+        most = _MOST_FORCE * np.quantile(lengths[lengths > 0], _USUAL_FORCE)
+        forces *= (most / np.maximum(lengths, most))[:, None]
+        forces -= forces.mean(axis=0)
+        variances = np.square(forces).mean(axis=0)
+        if count < len(self.basis):
+            variances[count:] = variances[count:].mean()
+        variances = self.variances + _NEWS * (variances - self.variances)
+        unused = (*self.unused, forces / np.sqrt(1 + variances)) if count == len(self.basis) else ()
+        return self._replace(variances=variances, unused=unused)
 
-    if size == num_dims:
-        basis, scales = previous.basis.astype(np.float64), previous.scales.astype(np.float64)
-    else:
-        pushes = forces - forces.mean(axis=0)
-        strongest = np.linalg.eigh(pushes @ pushes.T)[1][:, -size:]
-        basis = np.linalg.qr(pushes.T @ strongest[:, ::-1])[0]
-        overlap = basis.T @ previous.basis
-        inside = np.eye(size) + (overlap * (previous.scales**2.0 - 1)) @ overlap.T
-        variances, turn = np.linalg.eigh(inside)
-        basis, scales = basis @ turn, np.sqrt(np.maximum(variances, 1e-12))
-
-    # In the previous frame's units, where both matrices are near the identity.
-    trust = num_samples / (num_samples + size + _INERTIA)
-
-    def shrunk(samples: np.ndarray) -> np.ndarray:
-        return trust * samples.T @ samples / num_samples + (1 - trust) * np.eye(size)
-
-    spread, stiffness = shrunk(offsets @ basis / scales), shrunk(gradients @ basis * scales)
-    root = _power(spread, 0.5)
-    factor = root @ _power(root @ stiffness @ root, -0.25)
-    turn, new_scales, _ = np.linalg.svd(scales[:, None] * factor)
-    # Orthonormal to rounding, however many frames came before: the moves' validity needs it.
-    new_basis = np.linalg.qr(basis @ turn)[0]
-    least = np.finfo(dtype).eps * 10 if size == num_dims else _LEAST_SCALE
-    return Frame(*(a.astype(dtype) for a in (mean, new_basis, new_scales.clip(least, _MOST_SCALE))))
+    def turned(self) -> "Stiffness":
+        """With a basis along the forces' principal axes, if they are enough to show them."""
+        size, num_forces = len(self.variances), sum(map(len, self.unused))
+        if size < 2 or num_forces < _FORCES_EACH * size:
+            return self
+        forces = np.concatenate(self.unused)
+        forces = forces / (np.linalg.norm(forces, axis=0) + 1e-300)
+        trust = num_forces / (num_forces + _DOUBT * size)
+        correlations = trust * forces.T @ forces + (1 - trust) * np.eye(size)
+        spreads = np.sqrt(self.variances)
+        variances, turn = np.linalg.eigh(spreads[:, None] * correlations * spreads)
+        basis = np.linalg.qr(self.basis @ turn)[0].astype(self.basis.dtype)
+        return Stiffness(basis, basis.T.copy(), np.maximum(variances, 0))

@@ -1,6 +1,7 @@
 """A first look at draws from the prior: their scale, their gradients, and what is wrong."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -8,64 +9,113 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pacjax import devices
+from pacjax.data.arrays import padded
 from pacjax.data.randomness import PILOT, generator
-from pacjax.engines.anneal.potential import Terrain
-from pacjax.families.losses import check_loss_range, margins, row_losses
+from pacjax.engines.anneal import frames
+from pacjax.engines.anneal.gauge import find_gauge
+from pacjax.engines.anneal.potential import Terrain, gaps_and_losses
+from pacjax.families.losses import check_loss_range
 from pacjax.families.model.hypotheses import check_finite
+from pacjax.tracing.compiled import Shared
 
-_NUM_DRAWS = 32
+# Draws: the fewest, for each direction of the basis, and for a second look.
+_FEWEST_DRAWS, _DRAWS_EACH, _FEW_DRAWS = 256, 6, 64
+# A row's scale is at most this many times the usual one.
+_MOST_SCALE = 1e3
 
 
 class Inspection(NamedTuple):
     terrain: Terrain
-    """With its smooth and flat coordinates filled in."""
-    sharpness: float
-    """Where the path starts: typical prior margins lie on the hinge's rounded corner."""
+    """With its scales, gauge and order filled in. A typical gap is then 1 in size."""
+    basis: np.ndarray
+    """Of the variables that have a gradient."""
     costs: np.ndarray | None
-    """Per row, the loss that an error adds; None if the margins are no guide to the loss."""
+    """Per row, the loss that an error adds; None if the gaps are no guide to the loss."""
 
 
-@jax.jit
-def _look(terrain: Terrain, z: Array, mix: Array) -> tuple[Array, ...]:
-    def values(z: Array) -> tuple[Any, Any]:
-        scores = terrain.hypotheses.scores(z, jnp.asarray(terrain.rows.x))
-        gaps = margins(scores, jnp.asarray(terrain.rows.index))
-        non_finite = ~jnp.isfinite(scores).reshape((*gaps.shape, -1)).all(axis=2)
-        return (gaps, row_losses(scores, terrain.rows, terrain.loss)), non_finite.sum()
+class _Seen(NamedTuple):
+    """By draw; the first three by row too."""
 
-    (gaps, losses), back, num_non_finite = jax.vjp(values, z, has_aux=True)
-    mix = jnp.broadcast_to(mix, gaps.shape)
-    by_loss = jnp.zeros_like(z) if terrain.loss is None else back((0 * mix, mix))[0]
-    moves = [(jnp.abs(gradient) > 0).any(axis=0) for gradient in (back((mix, 0 * mix))[0], by_loss)]
-    return gaps, losses, num_non_finite, *moves
+    sizes: Any
+    wrong: Any
+    losses: Any
+    num_non_finite: Any
+    by_gaps: Any
+    """The gradient of a random sum of the gaps."""
+    by_loss: Any
 
 
-def inspect(terrain: Terrain, seed: int) -> Inspection:
-    dtype, rng = terrain.hypotheses.dtype, generator(seed, PILOT)
-    shape = (_NUM_DRAWS, terrain.hypotheses.num_noise)
-    z, mix = (rng.normal(size=size).astype(dtype) for size in (shape, len(terrain.rows.x)))
-    gaps, losses, num_non_finite, by_margin, by_loss = jax.device_get(_look(terrain, z, mix))
-    check_finite(num_non_finite, gaps.size, _NUM_DRAWS)
-    check_loss_range(float(losses.min()), float(losses.max()))
+@Shared
+def _look(terrain: Terrain, z: Array, mix: Array) -> _Seen:
+    (gaps, losses), back = jax.vjp(lambda z: gaps_and_losses(terrain, z), z)
+    by_gaps = back((jnp.where(terrain.walls, mix, 0), 0 * losses))[0]
+    by_loss = z[:, :0] if terrain.loss is None else back((0 * gaps, mix[:, 0]))[0]
+    wrong = (terrain.walls & ~(gaps > 0)).any(axis=1)
+    broken = (terrain.walls & ~jnp.isfinite(gaps)).any(axis=1).sum(axis=1)
+    return _Seen(jnp.abs(gaps).mean(axis=1), wrong, losses, broken, by_gaps, by_loss)
 
-    guided = not by_loss.any() and bool((terrain.rows.index >= 0).all())
-    costs = _costs(gaps, losses) if guided else None
-    smooth = by_loss if costs is None else by_margin
+
+def inspect(terrain: Terrain, batch: int, seed: int) -> Inspection:
+    """``batch`` draws are looked at together."""
+    dtype, size = terrain.hypotheses.dtype, terrain.hypotheses.num_noise
+    rng, m = generator(seed, PILOT), int(terrain.walls.any(axis=0).sum())
+    mix = rng.standard_normal((2 * batch, *terrain.walls.shape), dtype)
+    count = math.ceil(max(_FEWEST_DRAWS, _DRAWS_EACH * frames.rank(size)) / batch)
+    z, on_device = rng.standard_normal((count * batch, size), dtype), jax.device_put(terrain)
+
+    def look(z: np.ndarray) -> _Seen:
+        def some(start: int) -> _Seen:
+            # Any signs do, so one table serves, with its rows in another order each time.
+            signs = np.roll(mix[start // batch % batch :][:batch], start, axis=-1)
+            return jax.device_get(_look(on_device, z[start : start + batch], signs))
+
+        seen = _Seen(
+            *map(np.concatenate, zip(*devices.map_here(some, range(0, len(z), batch)), strict=True))
+        )
+        return _Seen._make([*(part[:, :m] for part in seen[:3]), *seen[3:]])
+
+    seen = look(z)
+    check_finite(int(seen.num_non_finite.sum()), seen.sizes.size, len(z))
+    check_loss_range(float(seen.losses.min()), float(seen.losses.max()))
+    guided = not np.nan_to_num(seen.by_loss).any() and bool((terrain.rows.index >= 0).all())
+    costs = _costs(seen.wrong, seen.losses) if guided else None
+    gradients = seen.by_loss if costs is None else seen.by_gaps
+    gradients = np.nan_to_num(gradients, posinf=0, neginf=0) if gradients.size else 0 * z
+    smooth, few = gradients.any(axis=0), slice(math.ceil(_FEW_DRAWS / batch) * batch)
     if not smooth.all():
         # A weight on a blank column has no gradient either, but needs no moves of its own.
-        redrawn = np.where(smooth, z, rng.normal(size=shape)).astype(dtype)
-        new_gaps, new_losses, *_ = jax.device_get(_look(terrain, redrawn, mix))
-        if not (np.array_equal(new_gaps, gaps) and np.array_equal(new_losses, losses)):
-            places = np.arange(shape[1], dtype=np.int32)
-            terrain = dataclasses.replace(terrain, smooth=places[smooth], flat=places[~smooth])
-    sizes = np.abs(gaps[gaps != 0])
-    return Inspection(terrain, 1 / float(np.median(sizes)) if sizes.size else 1.0, costs)
+        again = look(np.where(smooth, z[few], z[::-1][few]))
+        same = map(np.array_equal, again[:3], (part[few] for part in seen[:3]))
+        smooth |= all(same)
+
+    gauge = find_gauge(z, seen.sizes, smooth, lambda z: look(z)[:2], batch)
+    scales = _scales(seen.sizes * np.exp(-gauge.log_size(z))[:, None] if gauge else seen.sizes)
+    order = np.argsort(np.argsort(~smooth, kind="stable")).astype(np.int32)
+    terrain = dataclasses.replace(
+        terrain,
+        scales=padded(scales, len(terrain.scales)).astype(dtype),
+        gauge=gauge,
+        order=None if (np.diff(order) > 0).all() else order,
+    )
+    probes = gradients[:, smooth]
+    probes = probes / np.maximum(np.abs(probes).max(axis=1, keepdims=True, initial=0), 1e-30)
+    probes /= np.maximum(np.linalg.norm(probes, axis=1, keepdims=True), 1)
+    return Inspection(terrain, frames.stiffest(probes), costs)
 
 
-def _costs(gaps: np.ndarray, losses: np.ndarray) -> np.ndarray | None:
-    wrong = gaps <= 0
+def _costs(wrong: np.ndarray, losses: np.ndarray) -> np.ndarray | None:
     if (losses[~wrong] > 0).any():
         return None
     typical = losses[wrong].mean() if wrong.any() else 1.0
     costs = np.where(wrong.any(axis=0), (losses * wrong).sum(axis=0), typical)
     return costs / np.maximum(wrong.sum(axis=0), 1)
+
+
+def _scales(sizes: np.ndarray) -> np.ndarray:
+    """What makes each row's gaps about 1 in size. Means would follow a prior's heavy tail."""
+    means = sizes.mean(axis=1, dtype=np.float64)
+    if not means.any():
+        return np.ones(sizes.shape[1])
+    shares = (sizes[means > 0] / means[means > 0, None]).mean(axis=0)
+    return 1 / (np.median(means[means > 0]) * np.maximum(shares, 1 / _MOST_SCALE))

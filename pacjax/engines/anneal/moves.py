@@ -1,60 +1,78 @@
-"""Markov moves that leave exp(−energy)·N(0, I) invariant, for a whole population at once."""
+"""Markov moves that leave exp(−energy)·N(0, I) invariant, for a whole population at once.
 
+Their random numbers come from the host, which makes them as fast and has nothing to compile.
+"""
+
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pacjax.engines.anneal.potential import Particles, Potential, Terrain, energy, evaluate, force
+from pacjax.engines.anneal.potential import Agreement, Potential, Terrain, energy, evaluate, settled
 
-# An angle: a step of π/2 would already forget where it began.
-MAX_STEP_SIZE = 1.3
-# Steps vary from this share of their size over that range. That breaks periodic orbits, and lets a
-# particle in a tight corner get out.
-_SHORTEST, _RANGE = 0.5, 0.9
-# The finest nudge of a flat coordinate is e to minus half of this.
+NUM_LEAPS = 4
+"""Gradients in one Hamiltonian move."""
+NUM_REDRAWN = 4
+"""The most flat variables that one jump changes."""
+# The share of the momentum that outlasts a move. With more, the heat of sharpening lingers.
+_KEPT = 0.78
+# The finest nudge of a flat variable is e to minus half of this.
 _NUDGE_RANGE = 10
 
 
 class Frame(NamedTuple):
-    """A Gaussian near the target, whose dynamics the moves follow exactly.
+    """Coordinates for the variables that have a gradient, and a step size for each.
 
-    Its standard deviation is ``scales`` along the orthonormal columns of ``basis``. If they are
-    fewer than the dimensions, it is 1 in every other direction.
+    The first lie along the orthonormal columns of ``basis``. If those are fewer than the variables,
+    one more for each variable follows, of which only the part across the basis counts. Under the
+    prior all are independent and standard normal.
     """
 
-    mean: Any
     basis: Any
-    scales: Any
+    transposed: Any
+    """A copy of the basis. XLA would take nine times as long over a product with a view."""
+    steps: Any
 
-    def stretch(self, vectors: Array, power: int) -> Array:
-        """Multiply by the covariance to the power ``power / 2``."""
-        along = vectors @ self.basis
+    def variables(self, position: Array) -> Array:
+        size, rank = self.basis.shape
+        along, across = position[:, :rank], position[:, rank:]
+        if rank == size:
+            return along @ self.transposed
+        return across + (along - across @ self.basis) @ self.transposed
+
+    def pull_back(self, gradient: Array) -> Array:
+        """From a gradient by the variables to one by the coordinates."""
+        along = gradient @ self.basis
         if self.basis.shape[0] == self.basis.shape[1]:
-            return (along * self.scales**power) @ self.basis.T
-        return vectors + (along * (self.scales**power - 1)) @ self.basis.T
+            return along
+        return jnp.concatenate([along, gradient - along @ self.transposed], axis=1)
 
 
 class Walkers(NamedTuple):
-    particles: Particles
-    energy: Array
+    position: Any
+    """In a frame's coordinates."""
+    momentum: Any
+    flat: Any
+    """The variables that matter but have no gradient, such as discrete ones."""
+    fit: Agreement
+    energy: Any
 
 
-def as_key(data: Array) -> Array:
-    """Keys travel as plain data, which the host can make without compiling anything."""
-    return jax.random.wrap_key_data(jnp.asarray(data), impl="threefry2x32")
+def noise_at(terrain: Terrain, smooth: Array, flat: Array) -> Array:
+    z = jnp.concatenate([smooth, flat], axis=1)
+    return z if terrain.order is None else z[:, terrain.order]
 
 
-def subkey(key: Array, first: Any, second: Any) -> Array:
-    """Threefry is a cipher, so keys that merely differ give independent streams."""
-    return key + jnp.array([first, second]).astype(jnp.uint32)
+def gradient(terrain: Terrain, potential: Potential, smooth: Array, flat: Array) -> Array:
+    """Of the energy. It only steers proposals, so a non-finite entry may be dropped."""
 
+    def total(smooth: Array) -> Array:
+        return energy(terrain, potential, evaluate(terrain, noise_at(terrain, smooth, flat))).sum()
 
-def random_numbers(key: Array, size: int, num_normals: int, dtype: Any) -> tuple[Array, Array]:
-    """Normals (size, num_normals) and uniforms (3, size), in one call: each compiles slowly."""
-    normals = jax.random.normal(as_key(key), (size, num_normals + 3), dtype)
-    return normals[:, 3:], (1 + jax.lax.erf(normals[:, :3].T * 0.5**0.5)) / 2
+    found = jax.grad(total)(settled(smooth))
+    return jnp.where(jnp.isfinite(found), found, 0)
 
 
 def _metropolis(old: Walkers, new: Walkers, log_ratio: Array, dice: Array) -> tuple[Walkers, Array]:
@@ -68,65 +86,75 @@ def _metropolis(old: Walkers, new: Walkers, log_ratio: Array, dice: Array) -> tu
     return jax.tree.map(choose, new, old), chance
 
 
-def walkers_at(terrain: Terrain, potential: Potential, z: Array) -> Walkers:
-    particles = evaluate(terrain, z)
-    return Walkers(particles, energy(terrain, potential, particles))
-
-
 def hamiltonian_move(
     terrain: Terrain,
     potential: Potential,
     steer: Potential,
     frame: Frame,
-    step_size: Array,
-    num_steps: Array,
     walkers: Walkers,
-    momentum: Array,
+    normals: Array,
     dice: Array,
-) -> tuple[Walkers, Array]:
-    """HMC that rotates about the frame, is kicked by ``steer`` and accepts on ``potential``."""
-    z, smooth = walkers.particles.z, terrain.smooth
-    start = z if smooth is None else z[:, smooth]
-    angle = step_size * (_SHORTEST + _RANGE * dice[0, :, None])
-    cos, sin = jnp.cos(angle / 2), jnp.sin(angle / 2)
+) -> tuple[Walkers, Array, Array]:
+    """HMC that turns with the prior exactly, is kicked by ``steer`` and accepts on ``potential``.
 
-    def rotate(offset: Array, velocity: Array) -> tuple[Array, Array]:
-        return cos * offset + sin * velocity, cos * velocity - sin * offset
+    It takes two dice for each particle. Also gives the chances, and the last forces.
+    """
+    start, momentum = walkers.position, _KEPT * walkers.momentum + (1 - _KEPT**2) ** 0.5 * normals
+    # Unequal steps break periodic orbits, and let a particle in a tight corner get out.
+    steps = frame.steps * jnp.exp(dice[0, :, None] - 0.5)
+    tangent = steps / 4
+    cos, sin = (1 - tangent**2) / (1 + tangent**2), 2 * tangent / (1 + tangent**2)
 
-    def whole(part: Array) -> Array:
-        return part if smooth is None else z.at[:, smooth].set(part)
+    def turn(position: Array, momentum: Array) -> tuple[Array, Array]:
+        return cos * position + sin * momentum, cos * momentum - sin * position
 
-    def step(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        offset, velocity = rotate(*state)
-        position = frame.mean + offset
-        gradient = force(terrain, steer, whole(position))
-        gradient = position + (gradient if smooth is None else gradient[:, smooth])
-        return rotate(offset, velocity - angle * (frame.stretch(gradient, 2) - offset))
+    def leap(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        position, momentum = turn(*state[:2])
+        force = frame.pull_back(gradient(terrain, steer, frame.variables(position), walkers.flat))
+        return *turn(position, momentum - steps * force), force
 
-    state = (start - frame.mean, frame.stretch(momentum, 1))
-    offset, velocity = jax.lax.fori_loop(0, num_steps, step, state)
-    end, final = frame.mean + offset, frame.stretch(velocity, -1)
+    end, final, force = jax.lax.fori_loop(0, NUM_LEAPS, leap, (start, momentum, start))
     # Differences of squares, term by term, so that float32 does not cancel two large sums.
     change = (end - start) * (end + start) + (final - momentum) * (final + momentum)
-    proposed = walkers_at(terrain, potential, whole(end))
-    return _metropolis(walkers, proposed, -change.sum(axis=1) / 2, dice[1])
+    fit = evaluate(terrain, noise_at(terrain, settled(frame.variables(end)), walkers.flat))
+    proposed = Walkers(end, final, walkers.flat, fit, energy(terrain, potential, fit))
+    # A rejected particle turns back: with momentum that is kept, invariance needs it.
+    refused = walkers._replace(momentum=-momentum)
+    return *_metropolis(refused, proposed, -change.sum(axis=1) / 2, dice[1]), force
 
 
-def coordinate_moves(
-    terrain: Terrain, potential: Potential, num_moves: Array, walkers: Walkers, key: Array
+def _jump(
+    terrain: Terrain,
+    potential: Potential,
+    smooth: Array,
+    walkers: Walkers,
+    normals: Array,
+    dice: Array,
 ) -> Walkers:
-    """Change one flat coordinate at a time: half redraw it, half nudge it at a random scale."""
-    size, dtype = len(walkers.energy), walkers.energy.dtype
-    key = jax.random.key_data(jax.random.fold_in(as_key(key), 2**32 - 1))
-
-    def move(i: Array, walkers: Walkers) -> Walkers:
-        noise, (place, scale, dice) = random_numbers(subkey(key, 0, i), size, 1, dtype)
-        columns = jnp.take(terrain.flat, (place * len(terrain.flat)).astype(int), mode="clip")
-        angle = jnp.pi / 2 * jnp.exp(jnp.minimum(_NUDGE_RANGE * (0.5 - scale), 0))
-        z, every = walkers.particles.z, jnp.arange(size)
-        z = z.at[every, columns].set(
-            jnp.cos(angle) * z[every, columns] + jnp.sin(angle) * noise[:, 0]
+    """Change a few flat variables: half of the jumps redraw them, and half nudge them."""
+    (coin, scale, count), places = dice[:3], dice[3:]
+    angle = jnp.pi / 2 * jnp.exp(jnp.minimum(_NUDGE_RANGE * (0.5 - scale[:, None]), 0))
+    flat, size = walkers.flat, walkers.flat.shape[1]
+    for k in range(NUM_REDRAWN):
+        # Each further variable joins half as often.
+        chosen = (jnp.floor(places[k] * size)[:, None] == jnp.arange(size)) & (
+            count[:, None] < 0.5**k
         )
-        return _metropolis(walkers, walkers_at(terrain, potential, z), jnp.zeros(size), dice)[0]
+        moved = jnp.cos(angle) * walkers.flat + jnp.sin(angle) * normals[k, :, None]
+        flat = jnp.where(chosen, moved, flat)
+    fit = evaluate(terrain, noise_at(terrain, smooth, flat))
+    proposed = walkers._replace(flat=flat, fit=fit, energy=energy(terrain, potential, fit))
+    return _metropolis(walkers, proposed, jnp.zeros_like(coin), coin)[0]
 
-    return jax.lax.fori_loop(0, num_moves, move, walkers)
+
+def jumps(
+    terrain: Terrain,
+    potential: Potential,
+    frame: Frame,
+    walkers: Walkers,
+    normals: Array,
+    dice: Array,
+) -> Walkers:
+    """Each takes `NUM_REDRAWN` normals for each particle, and three more dice than that."""
+    jump = functools.partial(_jump, terrain, potential, frame.variables(walkers.position))
+    return jax.lax.scan(lambda at, own: (jump(at, *own), None), walkers, (normals, dice))[0]

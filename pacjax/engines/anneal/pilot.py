@@ -3,110 +3,105 @@
 It walks from the prior toward a target and writes down each leg that it took.
 """
 
-import functools
+import dataclasses
 import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from scipy import special
 
 from pacjax import devices
-from pacjax.data.randomness import PILOT, key
-from pacjax.engines.anneal import frames
-from pacjax.engines.anneal import potential as potentials
-from pacjax.engines.anneal.moves import MAX_STEP_SIZE
-from pacjax.engines.anneal.potential import FULL_STRENGTH, Potential, Terrain
-from pacjax.engines.anneal.run import Leg, Population, advance, start
-from pacjax.engines.anneal.work import Work
+from pacjax.data.randomness import PILOT, generator
+from pacjax.engines.anneal import stages
+from pacjax.engines.anneal.frames import Stiffness
+from pacjax.engines.anneal.potential import Potential, Terrain, balanced_offset
+from pacjax.engines.anneal.run import Leg, turned
+from pacjax.engines.anneal.stages import Population, Survey
 from pacjax.progress import Tick
 
-_MAX_LEGS, _NUM_ISLANDS = 1500, 2
-# A leg keeps this share of the particles. Its ln t is sought down to the second, to the third.
-_LEG_ESS, _SHORTEST_LEG, _LEG_TOLERANCE = 0.5, -60.0, 0.05
-# Sharpening stops when reweighting alone would keep the first share of the particles; the last
-# steps blend in the exact potential, until it would keep the second.
-_NEAR_ESS, _ARRIVED_ESS = 0.4, 0.9
+NUM_ISLANDS = 2
+_MAX_LEGS = 1500
+# A leg's thermodynamic length: the aim, and past which it is tried again, at most so often.
+_LENGTH, _TOO_LONG, _MAX_TRIES = 1.0, 2.5, 12
+# A stride is a step in ln sharpness, or a share of a blend. Its largest, and its largest growth.
+_MAX_STRIDE, _GROWTH = 0.7, 1.7
+# Sharpening stops when reweighting alone would keep this share of the particles.
+_NEAR_ESS = 0.4
 # Against a rough exact potential, short steps buy acceptance and no distance: hence the second.
-_ACCEPTANCE, _STEERED_ACCEPTANCE = 0.7, 0.5
-# ln step size follows the acceptance with this gain, and is halved too under that rate.
-_GAIN, _STUCK = 0.9, 0.1
-_TRAJECTORY, _MAX_STEPS = 1.5, 10
-# Each unit by which the spread of ln score size passes the first earns the second in ln sharpness.
-_STEADY_SIZE, _SMALL_SCORES, _LEAST_EXTRA, _MOST_EXTRA = 0.25, 6.0, 0.2, 4.0
-# Toward a set: shares of the strength with the prices that go with them; then a share at a price
-# that is safe, by this many nats above the set's KL.
-_FADING, _LAST_SHARE, _SAFETY = ((0.7, 1.5), (0.45, 4.0)), 0.15, 6
-# Sharpening is idle under this change of energy for a unit of ln sharpness. Discrete sites get the
-# second, since they can hold a margin at exactly zero, which no sharpness will mend.
-_IDLE, _IDLE_IF_FLAT = 1e-3, 0.3
-_FIRST_STRENGTH, _LEAST_ESS = FULL_STRENGTH / 8, 0.1
+_ACCEPTANCE, _STEERED_ACCEPTANCE = 0.89, 0.6
+# ln step size follows the acceptance with this gain. Under that rate a leg is tried again.
+_GAIN, _STUCK = 2.0, 0.3
+_FIRST_STEP_SIZE, _MOST_STEP_SIZE = 0.5, 1.0
+# The offset's square is half of its last value at this sharpness, in units of the gaps' size.
+_HALFWAY = 4.0
+# How firmly that unit follows the pressure on the scores' size.
+_FIRMNESS = 3.0
+# Sharpening is idle under this pressure.
+_IDLE = 1e-3
+# An island whose ln Ẑ falls this far behind is replaced by the other.
+_LAGGING = 3.0
+# In judging a leg's memory: the most that a particle's work counts for, and the most stages.
+_MOST_WORK, _MOST_MEMORY = 1e3, 30.0
 
 
-class Survey(NamedTuple):
-    """What the pilot reads off its particles. The sums are over rows, per unit of strength."""
-
-    z: Any
-    forces: Any
-    total_loss: Any
-    energy: Any
-    smooth: Any
-    by_sharpness: Any
-    """The derivative of ``smooth`` by ln sharpness."""
-    curvature: Any
-    log_size: Any
-    """ln of the mean absolute margin."""
-    log_weights: Any
+class Attempt(NamedTuple):
+    islands: list[Population]
+    gains: np.ndarray
+    seen: Survey
+    length: float
+    memory: float
+    acceptance: float
+    forces: np.ndarray
 
 
-@jax.jit
-def survey(terrain: Terrain, potential: Array, population: Population) -> Survey:
-    particles = population.walkers.particles
-    u = potential[1] * particles.margins
-    return Survey(
-        particles.z,
-        potentials.force(terrain, Potential(*potential), particles.z),
-        particles.total_loss,
-        population.walkers.energy,
-        potentials.row_energy(terrain, u).sum(axis=1),
-        (potentials.row_slope(terrain, u) * u).sum(axis=1),
-        (jnp.where(jnp.abs(u) < 1, u * u, 0) / 2).sum(axis=1),
-        jnp.log(jnp.nan_to_num(jnp.abs(u).mean(axis=1)) + 1e-6),
-        population.log_weights,
-    )
+def _memory(works: np.ndarray) -> float:
+    """The stages over which a particle's work is correlated, judged from one stage to the next."""
+    works = np.clip(np.nan_to_num(works.astype(np.float64)), -_MOST_WORK, _MOST_WORK)
+    earlier, later = works[:, :-1, 1], works[:, 1:, 0]
+    if not earlier.size or not (spread := float(np.mean(earlier.var(-1) + later.var(-1)))):
+        return 1.0
+    change = float((later - earlier).var(-1).mean()) / spread
+    return float(np.clip(2 / max(change, 1e-9) - 1, 1, _MOST_MEMORY))
 
 
 class Pilot:
     """Two islands of particles, each the size of a counted run, so that all share one program."""
 
     def __init__(
-        self, terrain: Terrain, work: Work, sharpness: float, seed: int, attempt: int, tick: Tick
+        self,
+        terrain: Terrain,
+        basis: np.ndarray,
+        sizes: tuple[int, int],
+        stream: tuple[int, int],
+        tick: Tick,
+        after_leg: Callable[["Pilot"], None],
     ) -> None:
-        self.terrain, self.num_stages, self.tick = terrain, work.num_pilot_stages, tick
-        self.dtype = terrain.hypotheses.dtype
-        self._keys = [key(seed, PILOT, attempt, i).generate_state(2) for i in range(_NUM_ISLANDS)]
-        self._on_device = jax.device_put(terrain)
-        self._islands = [start(self._on_device, k, work.num_particles) for k in self._keys]
-        self._log_masses = np.zeros(_NUM_ISLANDS)
-        self._smooth = slice(None) if terrain.smooth is None else terrain.smooth
-        self._num_dims = len(np.arange(terrain.hypotheses.num_noise)[self._smooth])
-        self._samples: list[tuple[np.ndarray, np.ndarray]] = []
-        self.frames = [frames.prior_frame(self._num_dims, self.dtype)]
+        """``sizes``: an island's particles, a leg's stages. ``stream``: a seed, an attempt."""
+        self.terrain, (size, self.num_stages), self._tick = terrain, sizes, tick
+        self._after_leg, self._paces = after_leg, list[float]()
+        self._rngs = [generator(stream[0], PILOT, stream[1], i) for i in range(NUM_ISLANDS)]
+        self._on_device, self._stiffness = jax.device_put(terrain), Stiffness.of_prior(basis)
+        self.is_flat = len(basis) < terrain.hypotheses.num_noise
+        self._step_size, self._log_masses = _FIRST_STEP_SIZE, np.zeros(NUM_ISLANDS)
+        self.frame = self._stiffness.frame(self._step_size)
+        self._islands = [stages.start(terrain, self.frame, size, [rng]) for rng in self._rngs]
         self.legs: list[Leg] = []
         self.lengths: list[float] = []
-        """The spread of each leg's log weights: its thermodynamic length."""
-        self.potential = Potential(0.0, sharpness, 0.0)
+        self.memories: list[float] = []
+        self.potential = Potential()
         self.steer: Potential | None = None
-        self.step_size = 1.0
         self.least_loss = math.inf
-        self._read([self._survey(island) for island in self._islands])
+        self._last_offset = balanced_offset(float(terrain.caps.mean(dtype=np.float64)))
+        self._unit, self.stride = 1.0, _MAX_STRIDE
+        self._keep(self._try(Leg.first(self.frame)))
+        self._before = self.seen, self.weights
 
     @property
     def log_mass(self) -> float:
-        return float(special.logsumexp(self._log_masses)) - math.log(_NUM_ISLANDS)
+        return float(special.logsumexp(self._log_masses)) - math.log(NUM_ISLANDS)
 
     @property
     def kl(self) -> float:
@@ -117,170 +112,156 @@ class Pilot:
     def exhausted(self) -> bool:
         return len(self.legs) >= _MAX_LEGS or not len(self.weights)
 
+    @property
+    def is_sharp(self) -> bool:
+        return self.potential.sharpness >= _HALFWAY
+
+    @property
+    def stage_seconds(self) -> float:
+        """Only a time budget may read this. The first call may have had to compile."""
+        return float(np.median(self._paces[1:] or self._paces))
+
     def mean(self, values: np.ndarray) -> float:
         return float(self.weights @ values)
 
-    def ess(self, energy_change: np.ndarray) -> float:
-        """The share of the particles that would stay effective after this change."""
-        if not np.isfinite(energy_change).any():
-            return 0.0
-        factors = np.exp(energy_change.min() - energy_change)
-        return self.mean(factors) ** 2 / max(self.mean(factors**2), 1e-300)
-
-    def price(self, excess: float, limit: float) -> np.ndarray:
-        over = self.seen.total_loss - limit
-        return np.where(over > 0, excess, 0.0) * np.maximum(over, 0)
-
-    def can_jump(self, excess: float, limit: float, keeping: float = _NEAR_ESS) -> bool:
-        """Whether reweighting alone reaches the exact potential with this price and limit."""
-        return self.ess(self.price(excess, limit) - self.seen.energy) >= keeping
-
-    def arrive(self, excess: float, limit: float) -> None:
-        """Walk most of the last jump, whose variance no number of stages would otherwise reduce."""
-        here = self.potential
-        if here.strength > 0 and here.excess == 0:
-            self._admit_small_scores()
-            here = self.potential
-        if here.strength > 0:
-            self.steer = self.steer or here
-        stops = [(0.0, excess)]
-        if excess == math.inf:
-            # The hinge may fade only as the price rises. Under a price below the set's KL, the
-            # bulk of the prior would outweigh the set, and the particles would leak back to it.
-            safe = max(-self.log_mass, 0.0) + _SAFETY
-            ramp = (*_FADING, (_LAST_SHARE, safe), (0.0, 2 * safe))
-            stops = [(share * here.strength, here.excess + price) for share, price in ramp]
-        for strength, price in stops:
-            if not self.can_jump(excess, limit, _ARRIVED_ESS):
-                goal = Potential(strength, here.sharpness, price)
-                any(self.can_jump(excess, limit, _ARRIVED_ESS) for _ in self.blend(goal))
-
-    def _admit_small_scores(self) -> None:
-        """Sharpen further where the scores' overall size varies much from particle to particle.
-
-        The hinge shuts out hypotheses that agree by tiny scores on all rows at once. No particle
-        is there to show it, so the ESS looks good while their mass is missed.
-        """
-        sizes = self.seen.log_size - self.mean(self.seen.log_size)
-        extra = min(_SMALL_SCORES * (math.sqrt(self.mean(sizes**2)) - _STEADY_SIZE), _MOST_EXTRA)
-        if extra > _LEAST_EXTRA and len(self.terrain.rows.x) > 2:
-            goal, self.steer = self.potential.sharpness * math.exp(extra), None
-            any(self.potential.sharpness >= goal for _ in self.sharpen())
-
-    def leg(self, end: Potential, num_stages: int) -> Leg:
-        num_flat = 0 if self.terrain.flat is None else len(self.terrain.flat)
-        num_steps = min(math.ceil(_TRAJECTORY / self.step_size), _MAX_STEPS)
-        frame = len(self.frames) - 1
-        return Leg(
-            self.potential, end, self.steer, frame, self.step_size, num_steps, num_stages, num_flat
+    def set_limit(self, limit: float) -> None:
+        """While there is no excess, the limit has changed no energy, and so may change."""
+        self.terrain = dataclasses.replace(self.terrain, limit=self.terrain.limit.dtype.type(limit))
+        self._on_device = dataclasses.replace(
+            self._on_device, limit=jax.device_put(self.terrain.limit)
         )
 
-    def sharpen(self) -> Iterator[None]:
-        """Raise the strength, and then the sharpness, yielding after each leg.
+    def can_jump(self, price: float, keeping: float = _NEAR_ESS) -> bool:
+        """Whether reweighting reaches the exact potential with this price, now and a leg ago."""
 
-        Until full strength the sharpness follows the value that minimises the energy. There the
-        potential neither inflates nor shrinks the weights, either of which lengthens the path.
+        def kept(seen: Survey, weights: np.ndarray) -> float:
+            over = seen.total_loss - float(self.terrain.limit)
+            change = np.where(over > 0, price, 0.0) * np.maximum(over, 0) - seen.energy
+            if not np.isfinite(change).any():
+                return 0.0
+            factors = np.exp(change.min() - change)
+            return (weights @ factors) ** 2 / max(weights @ factors**2, 1e-300)
+
+        now = kept(self.seen, self.weights)
+        return min(now, (now + kept(*self._before)) / 2) >= keeping
+
+    def sharpen(self) -> Iterator[None]:
+        """Raise the sharpness, yielding after each leg.
+
+        The offset follows, so that the potential neither inflates nor shrinks the scores. Either
+        would lengthen the path, and every run could then agree on a mass far too small.
         """
-        least = self.potential.sharpness
-        most = least / np.finfo(self.dtype).eps * 10
-        idle = _IDLE if self.terrain.flat is None else _IDLE_IF_FLAT
+        most = 10 / np.finfo(self.frame.steps.dtype).eps
         while not self.exhausted and self.potential.sharpness < most:
-            (strength, sharpness, _), seen = self.potential, self.seen
-            if strength >= FULL_STRENGTH and self.mean(np.abs(seen.by_sharpness)) < idle:
+            if self.is_sharp and self.mean(np.abs(self.seen.pressure)) < _IDLE:
                 return
-            pull = -self.mean(seen.by_sharpness) / max(self.mean(seen.curvature), 1e-9)
-            pull = float(np.clip(pull, math.log(least / sharpness), 1))
-            self._step(functools.partial(self._sharper, pull))
+            self.press()
             yield
 
-    def _sharper(self, pull: float, t: float) -> Potential:
-        strength, sharpness, _ = self.potential
-        if strength == 0:
-            return Potential(t * _FIRST_STRENGTH, sharpness)
-        if strength >= FULL_STRENGTH:
-            return Potential(strength, sharpness * math.exp(t))
-        growth = math.exp(min(max(pull, -t), 2 * t))
-        return Potential(min(strength * math.exp(t), FULL_STRENGTH), sharpness * growth)
+    def press(self) -> None:
+        """One leg toward more sharpness, and toward more excess if there is any."""
+        here, unit = self.potential, self._unit
+        drift = float(np.clip(_FIRMNESS * self.mean(self.seen.pressure) / (self.kl + 3), -1, 1))
+        # A prior's mean energy is about a nat at this sharpness.
+        first = float(self.terrain.walls.sum()) ** (-2 / 3)
+
+        def toward(stride: float) -> Potential:
+            excess = here.excess * math.exp(stride)
+            if here.excess and not here.strength:
+                return here._replace(excess=excess)
+            sharpness = here.sharpness * math.exp(stride) or first * stride
+            self._unit = unit * math.exp(drift * stride)
+            share = 1 / (1 + _HALFWAY / (sharpness * self._unit))
+            return Potential(1.0, sharpness, self._last_offset * math.sqrt(share), excess)
+
+        self.stride = self._step(toward, self.stride, _MAX_STRIDE)
 
     def blend(self, goal: Potential) -> Iterator[None]:
-        """Go straight to ``goal``, which has the current sharpness, yielding after each leg."""
+        """Go straight to ``goal``, yielding after each leg."""
+        first, done, share, stride = np.array(self.potential), 0.0, 0.0, 1.0
 
-        def toward(t: float) -> Potential:
-            mixed = (a + t * (b - a) for a, b in zip(self.potential, goal, strict=True))
-            return goal if t >= 1 else Potential(*mixed)
+        def toward(stride: float) -> Potential:
+            nonlocal share
+            share = done + stride
+            return goal if share >= 1 else Potential(*first + share * (np.array(goal) - first))
 
         while not self.exhausted and self.potential != goal:
-            self._step(toward)
+            stride = self._step(toward, min(stride, 1 - done + 1e-9), 1.0)
+            done = share
             yield
 
-    def _kept_by(self, end: Potential) -> float:
-        """The effective share of the particles after a leg to ``end``, to first order."""
-        here, seen = self.potential, self.seen
-        change = (end.excess - here.excess) * self.price(1.0, float(self.terrain.limit))
-        if end.strength != here.strength:  # `smooth` may be NaN where the hinge is not used
-            change = change + (end.strength - here.strength) * seen.smooth
-        if end.sharpness != here.sharpness:
-            change += here.strength * (math.log(end.sharpness / here.sharpness) * seen.by_sharpness)
-        return self.ess(change)
+    def _step(self, toward: Callable[[float], Potential], stride: float, most: float) -> float:
+        """Take a leg of about this stride, and return the next one.
 
-    def _step(self, toward: Callable[[float], Potential]) -> None:
-        """Take the longest leg, for t in (0, 1], that keeps enough particles.
-
-        The cap on t is what stops a population of clones, whose ESS is always full, from running
-        off to infinity in one leg.
+        ``most`` stops a population of clones, which sees no length, from running off to infinity.
         """
-        low, high = _SHORTEST_LEG, 0.0
-        if self._kept_by(toward(1.0)) >= _LEG_ESS:
-            low = high
-        while high - low > _LEG_TOLERANCE:
-            middle = (low + high) / 2
-            enough = self._kept_by(toward(math.exp(middle))) >= _LEG_ESS
-            low, high = (middle, high) if enough else (low, middle)
-        end = toward(math.exp(low))
-        self.lengths.append(math.sqrt(max(-math.log(max(self._kept_by(end), _LEAST_ESS)), 0.0)))
-        self.legs.append(self.leg(end, self.num_stages))
-        self._follow(self.legs[-1])
-
-    def _follow(self, leg: Leg) -> None:
-        packed, frame = leg.packed(self.dtype, len(self.legs)), self.frames[leg.frame]
-        self.potential = leg.end
-
-        def move(i: int) -> tuple[Population, Any]:
-            island, *rest = advance(self._on_device, frame, packed, self._islands[i], self._keys[i])
-            return island, (*jax.device_get(rest), self._survey(island))
-
-        moved = devices.map_here(move, range(_NUM_ISLANDS))
-        self._islands = [island for island, _ in moved]
-        log_ratios, rates, surveys = zip(*(rest for _, rest in moved), strict=True)
-        self._log_masses += np.array(log_ratios, np.float64)
-        self._read(surveys)
         wanted = _ACCEPTANCE if self.steer is None else _STEERED_ACCEPTANCE
-        rate = float(np.mean(rates))
-        growth = math.exp(_GAIN * (rate - wanted)) * (0.5 if rate < _STUCK else 1)
-        self.step_size = min(max(self.step_size * growth, 1e-12), MAX_STEP_SIZE)
-        self.legs[-1] = leg._replace(step_size=min(leg.step_size, self.step_size))
-        self._refit()
-        self.tick()
+        for left in reversed(range(_MAX_TRIES)):
+            leg = Leg(self.potential, toward(stride), self.steer, self.frame, self.num_stages)
+            trial = self._try(leg)
+            stuck, too_long = trial.acceptance < _STUCK * wanted, trial.length > _TOO_LONG
+            if not (left and (too_long or stuck)):
+                break
+            stride /= 2 * trial.length / _LENGTH if too_long else 1
+            self._step_size /= 2 if stuck else 1
+            self.frame = self._stiffness.frame(self._step_size)
+        self._before, self.potential = (self.seen, self.weights), leg.end
+        self._keep(trial)
+        growth = math.exp(max(_GAIN * (trial.acceptance - wanted), -0.7))
+        self._step_size = min(max(self._step_size * growth, 1e-12), _MOST_STEP_SIZE)
+        self._stiffness = self._stiffness.updated(trial.forces).turned()
+        self.frame = self._stiffness.frame(self._step_size)
+        self._islands = [turned(i, leg.frame.basis, self.frame.basis) for i in self._islands]
+        # The counted runs get the steps that this leg turned out to need.
+        self.legs.append(leg._replace(frame=self.frame))
+        self.lengths.append(trial.length)
+        self.memories.append(trial.memory)
+        self._after_leg(self)
+        return min(stride * min(_LENGTH / max(trial.length, 1e-9), _GROWTH) ** 0.7, most)
 
-    def _survey(self, island: Population) -> Survey:
-        steer = np.array(self.steer or self.potential, self.dtype)
-        steer[1] = self.potential.sharpness
-        return jax.device_get(survey(self._on_device, steer, island))
+    def _try(self, leg: Leg) -> Attempt:
+        def follow(i: int) -> tuple[Population, Any]:
+            island, logs = self._islands[i], []
+            for path, count in leg.calls():
+                dice = stages.roll(island.walkers, count, [self._rngs[i]])
+                island, log, survey = stages.advance(
+                    self._on_device, leg.frame, path, count, island, dice
+                )
+                logs.append([np.asarray(part)[:count] for part in log])
+                self._tick()
+            return island, (*map(np.concatenate, zip(*logs, strict=True)), jax.device_get(survey))
 
-    def _read(self, surveys: Any) -> None:
-        seen = Survey(*map(np.concatenate, zip(*surveys, strict=True)))
+        began = time.perf_counter()
+        islands, found = zip(*devices.map_here(follow, range(NUM_ISLANDS)), strict=True)
+        rounds = math.ceil(NUM_ISLANDS / devices.num_threads())
+        self._paces.append((time.perf_counter() - began) / (leg.num_stages * rounds))
+        gains, lost, works, chances, forces, surveys = zip(*found, strict=True)
+        seen = Survey(*map(np.stack, zip(*surveys, strict=True)))
+        # A stage that loses every particle is as long as can be.
+        losses = np.clip(np.nan_to_num(lost, neginf=np.log(chances[0].shape[1])), 0, None)
+        length = leg.num_stages * math.sqrt(losses.mean())
+        moved = np.concatenate(forces)[np.concatenate(chances) > _STUCK]
+        totals = np.sum(gains, axis=1, dtype=np.float64)
+        return Attempt(
+            list(islands),
+            totals,
+            seen,
+            length,
+            _memory(np.stack(works)),
+            float(np.mean(chances)),
+            moved,
+        )
+
+    def _keep(self, trial: Attempt) -> None:
+        masses = self._log_masses + trial.gains
+        lagging = masses < masses.max() - _LAGGING
+        sources = np.where(lagging, masses.argmax(), np.arange(NUM_ISLANDS))
+        # Weights start level, so that one lucky island cannot silence the other for good.
+        self._log_masses = np.full(NUM_ISLANDS, special.logsumexp(masses) - math.log(NUM_ISLANDS))
+        self._log_masses = self._log_masses if lagging.any() else masses
+        self._islands = [trial.islands[i] for i in sources]
+        seen = Survey(*(np.concatenate(part[sources]) for part in trial.seen))
         alive = np.isfinite(seen.log_weights) & np.isfinite(seen.energy)
-        if self.terrain.loss is None:
-            alive &= np.isfinite(seen.smooth)
-        seen = Survey(*(part[alive] for part in seen))
-        self.seen = Survey(*seen[:2], *(part.astype(np.float64) for part in seen[2:]))
+        self.seen = Survey(*(part[alive].astype(np.float64) for part in seen))
         self.weights = special.softmax(self.seen.log_weights) if alive.any() else np.zeros(0)
         self.least_loss = min(self.least_loss, self.seen.total_loss.min(initial=math.inf))
-
-    def _refit(self) -> None:
-        self._samples.append((self.seen.z[:, self._smooth], self.seen.forces[:, self._smooth]))
-        enough = frames.num_samples_wanted(self._num_dims)
-        if self._num_dims and sum(len(z) for z, _ in self._samples) >= enough:
-            positions, forces = map(np.concatenate, zip(*self._samples, strict=True))
-            self.frames.append(frames.fit_frame(self.frames[-1], positions, forces))
-            self._samples.clear()

@@ -1,32 +1,41 @@
 """The one family of potentials that leads from the prior to every target.
 
-    energy = strength · Σ_rows [h(u) − h(u + cap)] + excess · max(total loss − limit, 0)
+    energy = strength · Σ_rows capped(½ Σ_rivals max(offset − sharpness · gap, 0)²)
+             + excess · max(total loss − limit, 0)
 
-with u = sharpness · margin and h a hinge with a rounded corner. As the sharpness grows at full
-strength, the first term becomes the version space's indicator (no cap) or a fixed price for each
-error (with a cap). The second term is exact, and serves tolerances, flat models and other losses.
+A gap is the true class's score less a rival's. As the sharpness grows, the first term becomes the
+version space's indicator (no cap) or a fixed price for each error (with a cap). The second term is
+exact, and serves tolerances, ties and other losses.
 """
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from pacjax.data.arrays import Rows, working_rows
-from pacjax.families.losses import Loss, margins, row_losses
+from pacjax.data.arrays import Rows, padded, padded_size, working_rows
+from pacjax.engines.anneal.gauge import Gauge
+from pacjax.families.losses import Loss
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.model.hypotheses import Hypotheses
 
-# At this strength exp(−strength·h) takes as much mass from the right side of a wall as it leaves
-# on the wrong side, so sharpening neither inflates nor shrinks the weights.
-FULL_STRENGTH = 3.15
+# A cap that no energy reaches, and whose inverse float32 still holds; and the least cap.
+NO_CAP, LEAST_CAP = 1e30, 1e-6
+
+
+def settled(values: Array) -> Array:
+    """Stored once. XLA would compute them anew in each use, and then fail to vectorise."""
+    return jax.lax.optimization_barrier(values)
 
 
 class Potential(NamedTuple):
     strength: Any = 0.0
-    sharpness: Any = 1.0
+    sharpness: Any = 0.0
+    offset: Any = 0.0
     excess: Any = 0.0
 
 
@@ -37,70 +46,85 @@ class Terrain:
 
     hypotheses: Hypotheses
     rows: Rows
+    """Padded, like all that follows."""
     loss: Loss | None
+    walls: Any
+    """(rivals, rows): which gaps count. With two classes a row has one."""
+    scales: Any
+    """Per row, what its gaps are multiplied by."""
+    caps: Any
+    """Per row, the price of an error."""
     limit: Any
-    caps: Any = None
-    """Per row, the price of an error over `FULL_STRENGTH`; None for no cap."""
-    smooth: Any = None
-    """The coordinates that gradient moves act on; None for all."""
-    flat: Any = None
-    """The coordinates that matter but have no gradient; None if there are none."""
+    gauge: Gauge | None = None
+    order: Any = None
+    """Each variable's place when those with a gradient come first; None if they do already."""
 
     @classmethod
     def of(cls, classifiers: ModelClassifiers, rows: Rows) -> "Terrain":
-        dtype = classifiers.hypotheses.dtype
-        rows = working_rows(rows, dtype)
-        return cls(classifiers.hypotheses, rows, classifiers.loss, dtype.type(0))
+        hypotheses, size = classifiers.hypotheses, padded_size(len(rows.x))
+        dtype, walls = hypotheses.dtype, (np.arange(size) < len(rows.x))[None]
+        rows = Rows(*(padded(part, size) for part in working_rows(rows, dtype)))
+        if hypotheses.score_shape:
+            walls = walls & (rows.index != np.arange(hypotheses.score_shape[0])[:, None])
+        ones = np.ones(size, dtype)
+        return cls(hypotheses, rows, classifiers.loss, walls, ones, NO_CAP * ones, dtype.type(0))
 
 
-class Particles(NamedTuple):
-    z: Array
-    margins: Array
-    total_loss: Array
+class Agreement(NamedTuple):
+    """How some particles fit the rows."""
+
+    gaps: Any
+    """(particles, rivals, rows)."""
+    total_loss: Any
 
 
-def evaluate(terrain: Terrain, z: Array) -> Particles:
+def gaps_and_losses(terrain: Terrain, z: Array) -> tuple[Array, Array]:
+    """A zero score, a tie and a NaN are all errors. A padding row has no loss."""
     scores = terrain.hypotheses.scores(z, jnp.asarray(terrain.rows.x))
-    total = row_losses(scores, terrain.rows, terrain.loss).sum(axis=1)
-    return Particles(z, margins(scores, jnp.asarray(terrain.rows.index)), total)
+    index = terrain.rows.index
+    if scores.ndim == 2:
+        gaps = (settled(scores) * (2 * index - 1).astype(scores.dtype))[:, None]
+    else:
+        every = settled(jnp.swapaxes(scores, 1, 2))  # back to the order in which they were computed
+        own = index == jnp.arange(every.shape[1])[:, None]
+        gaps = jnp.where(own, every, 0).sum(axis=1, keepdims=True) - every
+    if terrain.loss is None:
+        losses = (terrain.walls & ~(gaps > 0)).any(axis=1).astype(scores.dtype)
+    else:
+        losses = jnp.where(terrain.walls.any(axis=0), terrain.loss(scores, terrain.rows.y), 0)
+    if terrain.gauge is not None:
+        gaps *= jnp.exp(-terrain.gauge.log_size(z))[:, None, None]
+    return gaps * terrain.scales, losses
 
 
-@jax.custom_jvp
-def hinge(u: Array) -> Array:
-    """0 above 1, −u below −1, and a parabola between."""
-    return jnp.where(u < -1, -u, jnp.square(jnp.maximum(1 - u, 0)) / 4)
+def evaluate(terrain: Terrain, z: Array) -> Agreement:
+    gaps, losses = gaps_and_losses(terrain, z)
+    # No sharpness would tell a tie from a narrow win, so it counts as an error of the usual size.
+    return Agreement(jnp.where(gaps == 0, -1, gaps), losses.sum(axis=1))
 
 
-def hinge_slope(u: Array) -> Array:
-    return jnp.clip((u - 1) / 2, -1, 0)
+def smooth_energy(terrain: Terrain, potential: Potential, gaps: Array) -> Array:
+    depths = jax.nn.relu(potential.offset - potential.sharpness * settled(gaps))
+    rows = jnp.where(terrain.walls, depths * depths, 0).sum(axis=1) / 2
+    rows = jnp.where(rows > 2 * terrain.caps, 2 * terrain.caps, rows)
+    total = (rows * (1 - rows * (0.25 / terrain.caps))).sum(axis=1)
+    return jnp.where(potential.strength > 0, potential.strength * total, 0)
 
 
-hinge.defjvps(lambda tangent, _, u: tangent * hinge_slope(u))
-
-
-def row_energy(terrain: Terrain, u: Array) -> Array:
-    if terrain.caps is None:
-        return hinge(u)
-    # The difference is constant below the ramp, where float32 would cancel two large numbers.
-    u = jnp.maximum(u, -1 - terrain.caps)
-    return hinge(u) - hinge(u + terrain.caps)
-
-
-def row_slope(terrain: Terrain, u: Array) -> Array:
-    return hinge_slope(u) - (0 if terrain.caps is None else hinge_slope(u + terrain.caps))
-
-
-def energy(terrain: Terrain, potential: Potential, particles: Particles) -> Array:
+def energy(terrain: Terrain, potential: Potential, fit: Agreement) -> Array:
     """−ln φ for each particle; infinite where a score is NaN."""
-    smooth = row_energy(terrain, potential.sharpness * particles.margins).sum(axis=1)
-    total = jnp.where(potential.strength > 0, potential.strength * smooth, 0)
-    over = particles.total_loss - terrain.limit
-    price = jnp.where(over <= 0, 0, potential.excess)
-    total = total + price * jnp.where(over <= 0, 0, over)
+    over = fit.total_loss - terrain.limit
+    exact = jnp.where(over <= 0, 0, potential.excess) * jnp.where(over <= 0, 0, over)
+    total = smooth_energy(terrain, potential, fit.gaps) + exact
     return jnp.where(jnp.isnan(total), jnp.inf, total)
 
 
-def force(terrain: Terrain, potential: Potential, z: Array) -> Array:
-    """The energy's gradient. It only steers proposals, so a non-finite entry may be dropped."""
-    gradient = jax.grad(lambda z: energy(terrain, potential, evaluate(terrain, z)).sum())(z)
-    return jnp.where(jnp.isfinite(gradient), gradient, 0)
+def balanced_offset(cap: float) -> float:
+    """Where a soft wall takes as much mass from its right side as it leaves on the wrong one.
+
+    Sharpening such a wall does not move it, so the particles need not move far either.
+    """
+    cap = min(cap, 40.0)
+    depths = np.linspace(0, 2 * math.sqrt(cap), 400)
+    energies = depths**2 / 2 * (1 - depths**2 / (8 * cap))
+    return float(np.trapezoid(np.expm1(cap - energies), depths) / math.expm1(cap))

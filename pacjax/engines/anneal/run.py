@@ -1,165 +1,117 @@
-"""A frozen schedule of legs, and the counted run that follows it."""
+"""A frozen schedule of legs, and the counted runs that follow it."""
 
-import functools
-from collections.abc import Callable
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.scipy.special import logsumexp
 
-from pacjax.data.randomness import resample
-from pacjax.engines.anneal import moves
-from pacjax.engines.anneal.potential import Potential, Terrain, energy, evaluate
+from pacjax import devices
+from pacjax.data.randomness import Key, resample
+from pacjax.engines.anneal import stages
+from pacjax.engines.anneal.moves import Frame
+from pacjax.engines.anneal.potential import Potential, Terrain
+from pacjax.engines.anneal.stages import MAX_STAGES, Population
 from pacjax.engines.contract import Run
-
-_RESAMPLE_BELOW = 0.8
+from pacjax.progress import Tick
 
 
 class Leg(NamedTuple):
-    """Stages that go in equal steps from one potential to the next, all in one compiled loop."""
+    """Stages that go in equal steps from one potential to the next."""
 
     start: Potential
     end: Potential
     steer: Potential | None
     """What the moves take their gradient from, if not from each stage's own potential."""
-    frame: int
-    step_size: float
-    num_steps: int
-    """Leapfrog steps in each stage's move."""
+    frame: Frame
     num_stages: int
-    num_coordinate_moves: int = 0
-    resample_below: float = _RESAMPLE_BELOW
-    """The share of effective particles under which a stage resamples."""
 
-    def packed(self, dtype: Any, number: int) -> np.ndarray:
-        """One small array, since each argument is a transfer to the device."""
-        steers = (self.start, self.end) if self.steer is None else (self.steer, self.steer)
-        moves = (self.step_size, self.num_steps, self.num_coordinate_moves)
-        stages = (self.num_stages, self.resample_below, number)
-        return np.array([self.start, self.end, *steers, moves, stages], dtype)
+    @classmethod
+    def first(cls, frame: Frame) -> "Leg":
+        return cls(Potential(), Potential(), None, frame._replace(steps=0 * frame.steps), 1)
+
+    def calls(self) -> Iterator[tuple[Any, Any]]:
+        potentials = np.linspace(self.start, self.end, self.num_stages + 1)[1:]
+        for part in np.array_split(potentials, math.ceil(self.num_stages / MAX_STAGES)):
+            yield stages.packed(part, self.steer, self.frame.steps.dtype)
 
 
 class Schedule(NamedTuple):
     terrain: Terrain
-    frames: tuple[moves.Frame, ...]
     legs: tuple[Leg, ...]
-    final: Leg
-    """At the target. It is repeated, and the population is kept after each pass."""
-    num_particles: int
+    """The last `num_passes` stay at one potential, and the population is kept after each."""
     num_passes: int
+    price: float
+    """The target's, for a unit of loss over the limit; infinite for a set."""
+    num_particles: int
+    num_draws: int
+
+    @property
+    def num_calls(self) -> int:
+        return sum(math.ceil(leg.num_stages / MAX_STAGES) for leg in self.legs)
 
 
-class Population(NamedTuple):
-    walkers: moves.Walkers
-    log_weights: Array
-    """Normalised; all −inf once the run is dead."""
+def turned(population: Population, old: np.ndarray, new: np.ndarray) -> Population:
+    """In the coordinates of another basis. Only a complete one is ever replaced."""
+    if old is new:
+        return population
+    turn, walkers = old.T.astype(np.float64) @ new, population.walkers
+    position, momentum = ((np.asarray(part) @ turn).astype(new.dtype) for part in walkers[:2])
+    return population._replace(walkers=walkers._replace(position=position, momentum=momentum))
 
 
-class Trace(NamedTuple):
-    """What a counted run leaves on the device."""
-
-    z: list[Array]
-    energies: list[Array]
-    log_weights: Array
-    log_ratios: list[Array]
-    """Each leg's share of ln Ẑ."""
-
-
-@functools.partial(jax.jit, static_argnames="size")
-def start(terrain: Terrain, key: Array, size: int) -> Population:
-    """Exact draws from the prior."""
-    shape, dtype = (size, terrain.hypotheses.num_noise), terrain.hypotheses.dtype
-    z = jax.random.normal(moves.as_key(key), shape, dtype)
-    walkers = moves.Walkers(evaluate(terrain, z), jnp.zeros(size, dtype))
-    return Population(walkers, jnp.full(size, -np.log(size), dtype))
-
-
-def _resample(population: Population, below: Array, offset: Array) -> Population:
-    walkers, log_weights = population
-    size, weights = len(log_weights), jnp.exp(log_weights)
-    uneven = below * size * jnp.square(weights).sum() > 1
-    parents = jnp.where(uneven, resample(weights, size, offset), jnp.arange(size))
-    # Rounding can pick a parent that has no weight; its copy must stay dead.
-    even = jnp.where(weights[parents] > 0, -np.log(size), -jnp.inf).astype(weights.dtype)
-    walkers = jax.tree.map(lambda part: part[parents], walkers)
-    return Population(walkers, jnp.where(uneven, even, log_weights))
-
-
-def _between(first: Array, last: Array, share: Array) -> Potential:
-    return Potential(*jnp.where(share >= 1, last, first + share * (last - first)))
+def run(schedule: Schedule, keys: Sequence[Key], tick: Tick) -> list[Run]:
+    """Counted runs, side by side. Each is a pure function of the schedule and its key."""
+    rngs, frame = [np.random.default_rng(key) for key in keys], schedule.legs[0].frame
+    advance = stages.advance if len(keys) == 1 else stages.advance_together
+    size, gains, surveys = schedule.num_particles, [], []
+    population = stages.start(schedule.terrain, frame, size, rngs)
+    with devices.precision(schedule.terrain.hypotheses.dtype):
+        terrain, bases = jax.device_put((schedule.terrain, frame[:2]))
+        for number, leg in enumerate(schedule.legs):
+            if leg.frame.basis is not frame.basis:
+                population = turned(population, frame.basis, leg.frame.basis)
+                bases = jax.device_put(leg.frame[:2])
+            frame, gain = leg.frame, np.zeros(len(keys))
+            for path, count in leg.calls():
+                dice = stages.roll(population.walkers, count, rngs)
+                population, log, survey = advance(
+                    terrain, Frame._make([*bases, frame.steps]), path, count, population, dice
+                )
+                gain += np.asarray(log.gains, np.float64).sum(axis=-1)
+                tick()
+            gains.append(gain)
+            if number >= len(schedule.legs) - schedule.num_passes:
+                surveys.append(jax.device_get(survey[:4]))
+    # Passes come last, so that relatives are neighbours.
+    z, *rest = zip(*surveys, strict=True)
+    particles = np.stack(z, axis=-2).reshape(len(keys), size * schedule.num_passes, -1)
+    figures = (np.stack(part, axis=-1).reshape(len(keys), -1).astype(np.float64) for part in rest)
+    paths = np.cumsum(gains, axis=0).T[:, 1 : -schedule.num_passes or None]
+    return [_finish(schedule, *one) for one in zip(rngs, paths, particles, *figures, strict=True)]
 
 
-@jax.jit
-def advance(
-    terrain: Terrain, frame: moves.Frame, leg: Array, population: Population, key: Array
-) -> tuple[Population, Array, Array]:
-    """One packed leg: the new population, the leg's share of ln Ẑ, and the acceptance rate."""
-    step_size, (num_steps, num_coordinate_moves) = leg[4, 0], leg[4, 1:].astype(int)
-    num_stages, resample_below, number = leg[5, 0].astype(int), leg[5, 1], leg[5, 2].astype(int)
-    size, num_smooth = len(population.log_weights), len(frame.mean)
-
-    def stage(i: Array, carry: tuple[Population, Array, Array]) -> tuple[Population, Array, Array]:
-        (walkers, log_weights), log_ratio, accepted = carry
-        share = jnp.where(i + 1 == num_stages, 1, (i + 1) / num_stages).astype(leg.dtype)
-        potential, steer = _between(leg[0], leg[1], share), _between(leg[2], leg[3], share)
-        stage_key = moves.subkey(key, number + 1, i)
-        momentum, dice = moves.random_numbers(stage_key, size, num_smooth, leg.dtype)
-
-        new = energy(terrain, potential, walkers.particles)
-        alive = jnp.isfinite(log_weights) & jnp.isfinite(walkers.energy)
-        log_weights = jnp.where(alive, log_weights + (walkers.energy - new), -jnp.inf)
-        gain = logsumexp(log_weights)
-        log_weights = jnp.where(jnp.isfinite(gain), log_weights - gain, -jnp.inf)
-        weighted = Population(moves.Walkers(walkers.particles, new), log_weights)
-        walkers, log_weights = _resample(weighted, resample_below, dice[2, 0])
-
-        chance = jnp.ones((), leg.dtype)
-        if num_smooth:
-            walkers, chance = moves.hamiltonian_move(
-                terrain, potential, steer, frame, step_size, num_steps, walkers, momentum, dice
-            )
-        if terrain.flat is not None:
-            walkers = moves.coordinate_moves(
-                terrain, potential, num_coordinate_moves, walkers, stage_key
-            )
-        return Population(walkers, log_weights), log_ratio + gain, accepted + chance.mean()
-
-    zero = jnp.zeros((), leg.dtype)
-    population, log_ratio, accepted = jax.lax.fori_loop(
-        0, num_stages, stage, (population, zero, zero)
-    )
-    return population, log_ratio, accepted / leg[5, 0]
-
-
-def run(schedule: Schedule, key: Array, after_leg: Callable[[Any], None] = lambda _: None) -> Trace:
-    """One counted run: a pure function of the schedule and the key, which ``vmap`` can map."""
-    dtype = schedule.terrain.hypotheses.dtype
-    population = start(schedule.terrain, key, schedule.num_particles)
-    z, energies, log_ratios = [], [], []
-    for number, leg in enumerate(schedule.legs + (schedule.final,) * schedule.num_passes):
-        population, log_ratio, _ = advance(
-            schedule.terrain, schedule.frames[leg.frame], leg.packed(dtype, number), population, key
-        )
-        log_ratios.append(log_ratio)
-        after_leg(log_ratio)
-        if number >= len(schedule.legs):
-            z.append(population.walkers.particles.z)
-            energies.append(population.walkers.energy)
-    return Trace(z, energies, population.log_weights, log_ratios)
-
-
-def weigh(trace: Trace) -> list[Run]:
-    """ω = Ẑ·W/φ, in float64 on the host, for one run or a batch. The passes share it equally."""
-    num_passes, size = len(trace.z), trace.log_weights.shape[-1] * len(trace.z)
-    paths = np.cumsum(np.column_stack(trace.log_ratios), axis=1, dtype=np.float64)
-    log_shares = np.repeat(np.asarray(trace.log_weights, np.float64), num_passes).reshape(-1, size)
-    energies = np.stack(trace.energies, axis=-1).reshape(-1, size).astype(np.float64)
-    alive = np.isfinite(log_shares) & np.isfinite(energies)
-    log_potential = np.where(alive, -energies, 0)
-    log_weights = paths[:, -1:] + log_shares - np.log(num_passes) - log_potential
-    particles = np.stack(trace.z, axis=-2).reshape(len(paths), size, -1)
-    log_weights = np.where(alive, log_weights, -np.inf)
-    return list(map(Run, particles, log_weights, log_potential, paths[:, :-num_passes]))
+def _finish(
+    schedule: Schedule,
+    rng: np.random.Generator,
+    path: np.ndarray,
+    z: np.ndarray,
+    log_shares: np.ndarray,
+    total_loss: np.ndarray,
+    energy: np.ndarray,
+) -> Run:
+    """Reweight the passes, which share Ẑ equally, to the target, and resample without bias."""
+    over = total_loss - float(schedule.terrain.limit)
+    log_potential = -np.where(over > 0, schedule.price, 0.0) * np.where(over > 0, over, 0.0)
+    alive = np.isfinite(log_shares) & np.isfinite(energy) & np.isfinite(log_potential)
+    size, log_masses = schedule.num_draws, np.full(len(z), -np.inf)
+    log_masses[alive] = log_shares[alive] + energy[alive] + log_potential[alive]
+    if not alive.any():
+        dead = np.resize(z, (size, z.shape[1])), np.full(size, -np.inf), np.zeros(size)
+        return Run(*dead, np.append(path, -np.inf))
+    total = np.logaddexp.reduce(log_masses)
+    log_mass = path[-1:].sum() + total - math.log(schedule.num_passes)
+    picks = resample(np.exp(log_masses - total), size, rng.random())
+    log_weights = log_mass - math.log(size) - log_potential[picks]
+    return Run(z[picks], log_weights, log_potential[picks], np.append(path, log_mass))

@@ -1,17 +1,22 @@
 """Which target to condition on, and a path that reaches it."""
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from pacjax.bounds.events import Events, best_temperature
+from pacjax.data.arrays import padded
 from pacjax.data.options import Options
 from pacjax.engines.anneal.inspect import inspect
+from pacjax.engines.anneal.pacing import hurry
 from pacjax.engines.anneal.pilot import Pilot
-from pacjax.engines.anneal.potential import FULL_STRENGTH, Potential, Terrain
-from pacjax.engines.anneal.work import size_up
+from pacjax.engines.anneal.potential import LEAST_CAP, Terrain
+from pacjax.engines.anneal.work import Work, num_particles
 from pacjax.engines.contract import Glimpse, Goal, Target
 from pacjax.progress import Tick
 
@@ -25,25 +30,57 @@ _STALLED_PRESSURE, _STALLED_SHARE, _STRAY_LOSS = 100, 0.9, 2.5
 _NEAR_PRICE = 0.25
 # Toward a set: the least price, the largest factor between two tries, and the deviations of the
 # loss within which its mean must come to the limit.
-_LEAST_PRICE, _PRICE_FACTOR, _NEAR_LIMIT = 0.05, 3, 1.5
+_LEAST_PRICE, _PRICE_FACTOR, _NEAR_LIMIT = 0.05, 3, 0.7
+# There one reweighting reaches the set, if it keeps this share of the particles.
+_LEAST_ESS = 0.08
+# At the very end, reweighting should keep this share of the particles. It gets so many more legs.
+_ARRIVED_ESS, _LAST_LEGS = 0.7, 4
+# Each unit by which the spread of ln score size passes the first earns the second in ln sharpness.
+_STEADY_SIZE, _SMALL_SCORES, _MOST_EXTRA = 0.3, 4.0, 4.0
 
 
 class Route(NamedTuple):
     target: Target
     pilot: Pilot
     """Stopped where one reweighting reaches the target."""
+    last_ess: float = _ARRIVED_ESS
+    """The share of the particles which that will keep. If it is less, the pilot goes no further."""
 
     @property
-    def end(self) -> Potential:
-        excess = math.inf if self.target.is_set else self.target.value
-        return Potential(0.0, self.pilot.potential.sharpness, excess)
+    def is_final(self) -> bool:
+        return self.last_ess < _ARRIVED_ESS
+
+    @property
+    def price(self) -> float:
+        return math.inf if self.target.is_set else self.target.value
+
+    def arrive(self) -> None:
+        """Walk more of the last jump, now that the route is chosen."""
+        pilot = self.pilot
+        if self.is_final or not pilot.legs or (pilot.potential.excess and not self.target.is_set):
+            return
+        for _ in range(_LAST_LEGS):
+            if pilot.exhausted or pilot.can_jump(self.price, _ARRIVED_ESS):
+                break
+            pilot.press()
+        # The walls shut out hypotheses that agree by tiny scores on all rows at once. No particle
+        # is there to show it, so the ESS looks good while their mass is missed.
+        if pilot.potential.strength and pilot.terrain.walls.sum() > 2 and not pilot.exhausted:
+            sizes = np.nan_to_num(pilot.seen.log_size, neginf=0)
+            spread = math.sqrt(pilot.mean((sizes - pilot.mean(sizes)) ** 2))
+            extra = min(_SMALL_SCORES * (spread - _STEADY_SIZE), _MOST_EXTRA)
+            goal = pilot.potential.sharpness * math.exp(extra)
+            if extra > 0:
+                any(pilot.potential.sharpness >= goal for _ in pilot.sharpen())
 
 
 class Search:
     def __init__(self, terrain: Terrain, events: Events, options: Options, tick: Tick) -> None:
-        self.terrain, self._sharpness, self.costs = inspect(terrain, options.seed)
-        self.events, self._seed, self._tick = events, options.seed, tick
-        self.work, self.num_rows = size_up(terrain, options.effort), len(terrain.rows.x)
+        seed, has_limit = options.seed, options.tolerance not in (0, "auto", "best")
+        self.terrain, self._basis, self.costs = inspect(terrain, 2 * num_particles(terrain), seed)
+        self.events, self._seed, self._tick = events, seed, tick
+        self.work = Work.of(terrain, len(self._basis), has_limit)
+        self.num_rows, self._clock = events.maurer.num_rows, options.clock
         self.glimpse, self._attempts = Glimpse(), itertools.count()
 
     def find(self, goal: Goal) -> tuple[Route, float]:
@@ -53,10 +90,21 @@ class Search:
                 self._toward_zero(1.0)
             route = self._toward_gibbs(goal.soft or self.glimpse)
             return route, self._soft_bound(route.pilot)
-        pilot = self._toward_set(goal.limit) if goal.limit else self._toward_zero(goal.patience)
-        bound = self._soft_bound(pilot) if goal.limit else self.events.hard_bound(-pilot.log_mass)
-        reached = pilot.can_jump(math.inf, goal.limit)
-        return Route(Target.within(goal.limit), pilot), bound if reached else math.inf
+        if goal.limit:
+            route = self._toward_set(goal.limit)
+            bound = self._soft_bound(route.pilot)
+        else:
+            route = Route(Target.within(0), self._toward_zero(goal.patience))
+            bound = self.events.hard_bound(route.pilot.kl)
+        return route, bound if route.is_final or route.pilot.can_jump(math.inf) else math.inf
+
+    def gain(self, route: Route) -> float:
+        """The share of the bound that one nat of KL is. A set's mass is wanted for itself too."""
+        pilot = route.pilot
+        if route.target.is_set:
+            return 1 / (pilot.kl + 3)
+        total = pilot.mean(pilot.seen.total_loss)
+        return math.log(self.events.soft_bound(total, pilot.kl + 1) / self._soft_bound(pilot))
 
     def _loss(self, pilot: Pilot) -> float:
         return min(pilot.mean(pilot.seen.total_loss) / self.num_rows, 1.0)
@@ -65,13 +113,14 @@ class Search:
         return self.events.soft_bound(pilot.mean(pilot.seen.total_loss), pilot.kl)
 
     def _pilot(self, limit: float = 0.0, price: float | None = None) -> Pilot:
-        dtype = self.terrain.hypotheses.dtype
-        caps = None
+        dtype, caps = self.terrain.hypotheses.dtype, self.terrain.caps
         if price is not None and self.costs is not None:
-            caps = (price * self.costs / FULL_STRENGTH).astype(dtype)
+            caps = padded(np.maximum(price * self.costs, LEAST_CAP), len(caps)).astype(dtype)
         terrain = dataclasses.replace(self.terrain, limit=dtype.type(limit), caps=caps)
-        attempt = next(self._attempts)
-        return Pilot(terrain, self.work, self._sharpness, self._seed, attempt, self._tick)
+        sizes = self.work.num_particles, self.work.num_pilot_stages
+        stream = self._seed, next(self._attempts)
+        after_leg = functools.partial(hurry, most_stages=sizes[1], clock=self._clock)
+        return Pilot(terrain, self._basis, sizes, stream, self._tick, after_leg)
 
     def _tighten(self, pilot: Pilot, stop: Callable[[], bool]) -> None:
         """Raise the price of loss over the limit, doubling it, until ``stop``."""
@@ -90,41 +139,45 @@ class Search:
             if patience == math.inf:
                 return False
             self.glimpse = min(self.glimpse, Glimpse(self._soft_bound(pilot), self._loss(pilot)))
-            # The mass so far exceeds the version space's, so its bound can only get worse.
-            if self.events.hard_bound(-pilot.log_mass) > patience * self.glimpse.bound:
+            # The version space costs what has been paid so far, and a nat for each error left.
+            least = self.events.hard_bound(pilot.mean(pilot.seen.total_loss) - pilot.log_mass)
+            if least > patience * self.glimpse.bound:
                 return True
-            strength, sharpness, excess = pilot.potential
-            if excess < 1 and (strength < FULL_STRENGTH or self.terrain.flat is not None):
+            _, sharpness, _, excess = pilot.potential
+            if excess < 1 and (pilot.is_flat or not pilot.is_sharp):
                 return False
-            pressure, total = sharpness * max(excess, 1), pilot.mean(pilot.seen.total_loss)
+            pressure, total = (sharpness or 1) * max(excess, 1), pilot.mean(pilot.seen.total_loss)
             history.append((pressure, total))
             earlier = [old for before, old in history if pressure > _STALLED_PRESSURE * before]
             stalled = total > _STALLED_SHARE * min(earlier, default=math.inf)
             return stalled and (total > _STRAY_LOSS or self.costs is None)
 
         def stop() -> bool:
-            return pilot.exhausted or hopeless() or pilot.can_jump(math.inf, 0)
+            return pilot.exhausted or hopeless() or pilot.can_jump(math.inf)
 
         if not stop() and self.costs is not None:
             any(stop() for _ in pilot.sharpen())
         self._tighten(pilot, stop)
         return pilot
 
-    def _toward_price(self, price: float, limit: float) -> Pilot:
+    def _toward_price(self, price: float) -> Pilot:
         """Reach the point where reweighting gives each unit of loss this price."""
-        pilot = self._pilot(limit, price)
-        if self.costs is not None and not pilot.can_jump(price, 0):
-            any(pilot.can_jump(price, 0) for _ in pilot.sharpen())
-            pilot.steer = pilot.potential
+        pilot = self._pilot(0.0, price)
+        if self.costs is not None and not pilot.can_jump(price):
+            any(pilot.can_jump(price) for _ in pilot.sharpen())
         return pilot
+
+    def _fade(self, pilot: Pilot, price: float) -> Iterator[None]:
+        """From the smooth potential to the exact one."""
+        pilot.steer = pilot.potential if pilot.potential.strength else None
+        return pilot.blend(pilot.potential._replace(strength=0.0, excess=price))
 
     def _toward_gibbs(self, glimpse: Glimpse) -> Route:
         price, routes = best_temperature(glimpse.train_loss, glimpse.bound, self.num_rows), []
         for _ in range(_MAX_ATTEMPTS - 1):
-            pilot = self._toward_price(price, 0.0)
-            if not pilot.can_jump(price, 0):
-                goal = pilot.potential._replace(strength=0.0, excess=price)
-                any(pilot.can_jump(price, 0) for _ in pilot.blend(goal))
+            pilot = self._toward_price(price)
+            if not pilot.can_jump(price):
+                any(pilot.can_jump(price) for _ in self._fade(pilot, price))
             routes.append(Route(Target("gibbs", price), pilot))
             better = best_temperature(self._loss(pilot), self._soft_bound(pilot), self.num_rows)
             if abs(math.log(better / price)) < _NEAR_PRICE:
@@ -132,25 +185,30 @@ class Search:
             price = better
         return min(routes, key=lambda route: self._soft_bound(route.pilot))
 
-    def _toward_set(self, limit: float) -> Pilot:
+    def _toward_set(self, limit: float) -> Route:
         """Find the price at which the mean loss is near the limit, then charge only above it."""
-        pilot = self._pilot(limit)
-        if pilot.can_jump(math.inf, limit):
-            return pilot
-        if self.costs is not None:
+        pilot, target = self._pilot(limit), Target.within(limit)
+        if self.costs is not None and not pilot.can_jump(math.inf):
             share, start = limit / self.num_rows, self._loss(pilot)
             price = max(best_temperature(share, start, self.num_rows) / 2, _LEAST_PRICE)
             for _ in range(_MAX_ATTEMPTS):
-                pilot, used = self._toward_price(price, limit), price
+                pilot, used = self._toward_price(price), price
                 gap = pilot.mean(pilot.seen.total_loss) - limit
                 variance = max(pilot.mean((pilot.seen.total_loss - limit - gap) ** 2), 1.0)
-                if abs(gap) <= _NEAR_LIMIT * math.sqrt(variance):
+                if near := abs(gap) <= _NEAR_LIMIT * math.sqrt(variance):
                     break
                 price = min(
                     max(price + gap / variance, price / _PRICE_FACTOR), _PRICE_FACTOR * price
                 )
+            # If the loss is normal, this share of the particles lies close enough under the limit.
+            ess = min(2 / used, 1) / math.sqrt(2 * math.pi * variance)
+            if near and ess > _LEAST_ESS and pilot.can_jump(used):
+                Route(Target("gibbs", used), pilot).arrive()
+                pilot.set_limit(limit)
+                return Route(target, pilot, ess * _ARRIVED_ESS)
+            pilot.set_limit(limit)
             # Stopping early here would miss the part of the set just under the limit.
-            for _ in pilot.blend(pilot.potential._replace(strength=0.0, excess=used)):
+            for _ in self._fade(pilot, used):
                 pass
-        self._tighten(pilot, lambda: pilot.can_jump(math.inf, limit))
-        return pilot
+        self._tighten(pilot, lambda: pilot.can_jump(math.inf))
+        return Route(target, pilot)

@@ -1,97 +1,155 @@
 """How much work to do, and where along the path to spend it.
 
-Everything here follows from sizes and the pilot's path, never from a clock, so a seed gives the
+Without a time budget, everything here follows from sizes and the pilot's path, so a seed gives the
 same plan on a slow machine and a fast one.
 """
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from scipy import ndimage
 
 from pacjax.engines.anneal import frames
-from pacjax.engines.anneal.potential import Potential, Terrain
+from pacjax.engines.anneal.moves import NUM_LEAPS
+from pacjax.engines.anneal.pilot import Pilot
+from pacjax.engines.anneal.potential import Terrain
 from pacjax.engines.anneal.run import Leg, Schedule
+from pacjax.engines.anneal.stages import num_jumps
 
-if TYPE_CHECKING:
-    from pacjax.engines.anneal.pilot import Pilot
+# Work is counted in multiply-adds, with other operations at what they cost beside those: for each
+# value of the widest layer, each score, each particle, each variable, and each variable in a loop.
+_PER_UNIT, _PER_SCORE, _PER_PARTICLE, _PER_VARIABLE, _PER_LOOP = 28, 40, 2000, 100, 4000
+# In gradients: the scores alone, and a jump, whose models mostly index and compare. And the work of
+# a stage that no particle adds to.
+_FORWARD, _JUMP, _PER_STAGE = 0.45, 1.0, 2e6
+# At effort 1, the work that it is worth to take 1% off the bound. Work goes on until more would not
+# pay at that rate.
+_WORTH = 6.5e11
+# A set's mass is wanted for itself too. Up to each amount, work goes on down to that variance.
+_FOR_MASS = {2.5e10: 2e-4, 1e11: 1e-2}
+# The least and the most work.
+_LEAST, _MOST = 5e9, 1.5e12
+# Stages of memory that do not show from one stage to the next, and a pilot's stages in a leg. A
+# model that is linear in its noise has one basin, and needs fewer of both.
+_HIDDEN, _LINEAR_HIDDEN, _PILOT_STAGES, _LINEAR_PILOT_STAGES = 11.0, 0.5, 6, 4
+# A model with no gradient finds its best hypotheses by luck, which shows least of all.
+_FLAT_HIDDEN, _FLAT_STAGES = 200.0, 18
+# Up to each cost of a gradient, the particles of a run, and of a linear model's: enough to keep a
+# core busy, and no more, since a long path does more for a run than a crowd.
+_SIZES = {
+    6e3: (256, 256),
+    1.5e4: (128, 128),
+    4e4: (64, 64),
+    3e5: (32, 32),
+    1e6: (16, 16),
+    2e6: (8, 4),
+}
+# A model with no gradient does need the crowd, since jumps cross no ridge. So does a tolerance,
+# which few particles meet exactly.
+_FEWEST_PARTICLES, _MOST_PARTICLES, _CROWD = 4, 256, 4
+# Runs: the fewest and the most. There are more while each keeps its ln Ẑ within this variance.
+_FEWEST_RUNS, _MOST_RUNS, _RUN_VARIANCE = 4, 12, 0.2
+# The least length that a leg is credited with, and the legs over which its figures are smoothed.
+_SHORTEST_LEG, _WINDOW = 0.15, np.array([1, 2, 1]) / 4
+# At the end: the draws that a run keeps, the fewest passes, and their least share of the stages.
+NUM_DRAWS, _FEWEST_PASSES, _FINAL_SHARE = 128, 4, 0.06
 
-# At effort 1, the multiply-adds that one squared nat of error in ln Ẑ is worth. Work goes on until
-# more would not pay at that rate, so a dear terrain gets more time and a larger error.
-_WORTH = 6e12
-# The most work at effort 1. A soft target's bound gains less from it than a version space's.
-_MAX_COST, _MAX_SOFT_COST = 2e12, 6e11
-# The stages that a move takes to forget, which turns a path's length into a variance.
-_MEMORY = 4.0
-# Ctrl-C and the progress bar wait for one compiled call, so a call does at most this much.
-_MAX_CALL_COST = 1e10
-# Multiply-adds beside the model's own: for each score, particle, variable, and variable in a loop.
-_PER_SCORE, _PER_PARTICLE, _PER_VARIABLE, _PER_LOOP = 40, 1500, 200, 4000
-# Up to each cost of a gradient: the particles of a run, and the runs.
-_SIZES = ((5e3, 128, 8), (6e4, 64, 8), (3e5, 32, 6), (math.inf, 16, 4))
-# The least length that a leg is credited with.
-_SHORTEST_LEG = 0.15
-# At the target: the draws that a run keeps, the share of its stages spent there, and most a pass.
-_NUM_KEPT, _FINAL_SHARE, _MAX_FINAL_STAGES = 128, 0.08, 20
+
+def _gradient_cost(terrain: Terrain) -> float:
+    """For one particle."""
+    model, size = terrain.hypotheses, terrain.hypotheses.num_noise
+    work, num_scores = model.score_row.structure, math.prod(model.score_shape)
+    per_row = work.cost + _PER_UNIT * work.width + _PER_SCORE * num_scores
+    each = _PER_VARIABLE + 2 * frames.rank(size) + _PER_LOOP * model.site_values.structure.has_loop
+    return len(terrain.rows.x) * per_row + _PER_PARTICLE + each * size
+
+
+def _is_linear(terrain: Terrain) -> bool:
+    return terrain.hypotheses.score_row.is_affine(-2)
+
+
+def num_particles(terrain: Terrain) -> int:
+    cost = _gradient_cost(terrain)
+    fitting = (sizes[_is_linear(terrain)] for most, sizes in _SIZES.items() if cost < most)
+    return next(fitting, _FEWEST_PARTICLES)
 
 
 class Work(NamedTuple):
+    """What the sizes alone say."""
+
     num_particles: int
-    num_runs: int
     num_pilot_stages: int
+    """In a leg."""
     cost: float
-    """Of one particle's gradient, in multiply-adds."""
+    """Of one stage of one run."""
+    hidden_memory: float
+
+    @classmethod
+    def of(cls, terrain: Terrain, num_smooth: int, has_limit: bool) -> "Work":
+        num_flat, size = terrain.hypotheses.num_noise - num_smooth, num_particles(terrain)
+        if has_limit or not num_smooth:
+            size = min(_CROWD * size, _MOST_PARTICLES)
+        gradients = (NUM_LEAPS + _FORWARD) * bool(num_smooth) + _JUMP * num_jumps(num_flat)
+        cost = size * gradients * _gradient_cost(terrain) + _PER_STAGE
+        if _is_linear(terrain) and terrain.loss is None:
+            return cls(size, _LINEAR_PILOT_STAGES, cost, _LINEAR_HIDDEN)
+        slowness = max(num_flat / (2 * num_jumps(num_flat)), 1) if num_flat else 1
+        stages, hidden = (_PILOT_STAGES, _HIDDEN) if num_smooth else (_FLAT_STAGES, _FLAT_HIDDEN)
+        return cls(size, round(stages * slowness), cost, hidden)
 
 
-def size_up(terrain: Terrain, effort: float) -> Work:
-    model, size = terrain.hypotheses, terrain.hypotheses.num_noise
-    per_row = model.score_row.structure.cost + _PER_SCORE * math.prod(model.score_shape)
-    each = _PER_VARIABLE + frames.rank(size) + _PER_LOOP * model.site_values.structure.has_loop
-    cost = len(terrain.rows.x) * per_row + _PER_PARTICLE + each * size
-    num_particles, num_runs = next(sizes for most, *sizes in _SIZES if cost < most)
-    return Work(int(num_particles), int(num_runs), max(2, round(2 * math.sqrt(effort))), cost)
+class Spacing(NamedTuple):
+    """Where a path needs its stages."""
 
+    shares: np.ndarray
+    """For each leg, and last for the passes at the end."""
+    friction: float
+    """The variance of a run's ln Ẑ, times its stages."""
+    num_passes: int
 
-def _gradients(leg: Leg) -> float:
-    """Per particle and stage. Scores alone cost about half a gradient."""
-    return leg.num_steps + 1 + leg.num_coordinate_moves / 2
+    @classmethod
+    def of(cls, pilot: Pilot, work: Work, last_ess: float) -> "Spacing":
+        """``last_ess``: the share of the particles that the last reweighting keeps."""
+        lengths, memories = np.array([0.0, *pilot.lengths]), np.array([1.0, *pilot.memories])
+        lengths = np.maximum(ndimage.convolve1d(lengths, _WINDOW, mode="nearest"), _SHORTEST_LEG)
+        memories = ndimage.median_filter(memories, len(_WINDOW), mode="nearest")
+        lengths = np.append(lengths[1:], max(math.sqrt(1 / last_ess - 1), _SHORTEST_LEG))
+        memories = np.append(memories[1:], memories[-1])
+        shares = lengths * np.sqrt(memories + 1)
+        shares[-1] = max(shares[-1], _FINAL_SHARE * shares.sum())
+        shares /= shares.sum()
+        friction = np.sum(lengths**2 * (memories + work.hidden_memory) / shares)
+        num_passes = math.ceil(NUM_DRAWS / work.num_particles / min(2 * last_ess, 1))
+        return cls(shares, friction / work.num_particles, max(num_passes, _FEWEST_PASSES))
 
+    def worthwhile(self, work: Work, gain: float, is_set: bool) -> float:
+        """The stages of all runs together, at effort 1, if a nat is that share of the bound.
 
-def _split(leg: Leg, num_parts: int) -> list[Leg]:
-    """The same stages, in calls of about equal length."""
-    marks = np.linspace(0, leg.num_stages, min(num_parts, leg.num_stages) + 1).round()
-    first, last = np.array(leg.start), np.array(leg.end)
-    points = [Potential(*first + (last - first) * k / leg.num_stages) for k in marks[1:-1]]
-    ends = zip([leg.start, *points], [*points, leg.end], np.diff(marks), strict=True)
-    return [leg._replace(start=a, end=b, num_stages=int(n)) for a, b, n in ends]
+        KL̂ exceeds its limit by about half of the variance of ln Ẑ.
+        """
+        paying = math.sqrt(100 * gain * self.friction / 2 * _WORTH / work.cost)
+        tiers = _FOR_MASS if is_set else {_LEAST: min(_FOR_MASS.values())}
+        wanted = [min(most / work.cost, self.friction / goal) for most, goal in tiers.items()]
+        return min(max(paying, *wanted), _MOST / work.cost)
 
+    @property
+    def ample(self) -> float:
+        """Stages past which more would show in no figure."""
+        return self.friction / min(_FOR_MASS.values())
 
-def freeze(pilot: "Pilot", end: Potential, work: Work, effort: float) -> tuple[Schedule, float]:
-    """The schedule, and the variance of one run's ln Ẑ that its length predicts."""
-    lengths = np.maximum(pilot.lengths, _SHORTEST_LEG)
-    prices = np.array([_gradients(leg) for leg in pilot.legs])
-    population = work.num_particles * work.num_runs
-    # Stages in proportion to length / √price give the least variance for the work.
-    shares = lengths / np.sqrt(prices)
-    weighted = float(shares @ prices)
-    most = (_MAX_COST if end.excess == math.inf else _MAX_SOFT_COST) / work.cost
-    num_gradients = effort * min(weighted * math.sqrt(_MEMORY * _WORTH / work.cost), most)
-    stages = shares * num_gradients / (population * max(weighted, 1e-9))
+    def num_runs(self, num_stages: float) -> int:
+        affordable = _RUN_VARIANCE * num_stages / self.friction // _FEWEST_RUNS * _FEWEST_RUNS
+        return int(np.clip(affordable, _FEWEST_RUNS, _MOST_RUNS))
 
-    legs: list[Leg] = []
-    variance = 0.0
-    for leg, num_stages, length in zip(pilot.legs, stages, lengths, strict=True):
+    def schedule(self, pilot: Pilot, price: float, work: Work, num_stages: float) -> Schedule:
+        """For runs of about that many stages."""
+        wanted = num_stages * self.shares
+        wanted[-1] /= self.num_passes
         # A leg is as long as one reweighting can bear, so no effort is too low to give it a stage.
-        leg = leg._replace(num_stages=max(round(num_stages), 1))
-        cost = leg.num_stages * _gradients(leg) * work.num_particles * work.cost
-        legs += _split(leg, math.ceil(cost / _MAX_CALL_COST))
-        variance += _MEMORY * length**2 / (leg.num_stages * work.num_particles)
-
-    last = pilot.leg(end, 1)
-    jump = last._replace(steer=last.steer or last.start, resample_below=1.001)  # always
-    num_passes = max(1, _NUM_KEPT // work.num_particles)
-    final_stages = math.ceil(_FINAL_SHARE * sum(leg.num_stages for leg in legs) / num_passes)
-    final_stages = min(max(final_stages, 1), _MAX_FINAL_STAGES)
-    final = jump._replace(start=end, num_stages=final_stages, resample_below=0.0)
-    frozen = tuple(pilot.frames), (*legs, jump), final
-    return Schedule(pilot.terrain, *frozen, work.num_particles, num_passes), variance
+        *counts, each = (max(round(count), 1) for count in wanted)
+        legs = [leg._replace(num_stages=n) for leg, n in zip(pilot.legs, counts, strict=True)]
+        here = pilot.potential
+        legs += [Leg(here, here, pilot.steer, pilot.frame, each)] * self.num_passes
+        sizes = self.num_passes, price, work.num_particles, NUM_DRAWS
+        return Schedule(pilot.terrain, (Leg.first(legs[0].frame), *legs), *sizes)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pacjax import devices
+from pacjax.clock import Clock
 from pacjax.data.randomness import PILOT, generator
 from pacjax.engines.contract import Candidate, Engine, Forecast, Goal, Plan, Problem, Target
 from pacjax.families.model.family import ModelFamily
@@ -29,6 +30,9 @@ _NOISY = 0.25
 _NUM_ROUNDS, _SCOUT_ROUNDS, _SCOUT_THOROUGHNESS = 24, 4, 1 / 8
 # The share of δ that bounds a training loss which has to be sampled.
 _SAMPLED_SHARE = 0.1
+# Under a time budget: a scout's share of what is left; the time for the certificate, in designs;
+# and the share of the rest that the fit, and then the picking of draws, may take.
+_SCOUT_TIME, _CERTIFYING, _FIT_TIME = 0.1, 1.2, 0.8
 # A stream of the pilot's that no other engine draws on.
 _STREAM = 1 << 20
 
@@ -83,27 +87,32 @@ class GaussianEngine(Engine):
         loss = family.guard.loss if isinstance(family, ProcessFamily) else family.classifiers.loss
         rng, has_classes = generator(options.seed, PILOT, _STREAM), bool((rows.index >= 0).all())
         order, sampled = rng.permutation(len(rows.x)), _SAMPLED_SHARE * _is_sampled(self.problem)
-        event = self.events.maurer
+        event, clock = self.events.maurer, options.clock
 
         def scout(
             linear: "Linear", numbers: np.ndarray, cost: float
         ) -> tuple["Fitted", np.ndarray]:
             design = Design(linear, rows, numbers, loss, self.tick)
-            fitter = Fitter(design, event, cost, _SCOUT_THOROUGHNESS)
+            fitter = Fitter(design, event, cost, _SCOUT_THOROUGHNESS, clock.part(_SCOUT_TIME))
             return fitter.fit(_SCOUT_ROUNDS, has_classes), design.numbers
 
         if isinstance(family, ProcessFamily):
-            induction = process.Induction(family, order, rng)
+            induction = process.Induction(family, order, rng, clock)
             space, linear = induction.linearise(scout, sampled * event.delta)
         elif found := model.linearise(family, rows):
             space, linear = found
         else:
             return None
         design = Design(linear, rows, order, loss, self.tick, final=True)
-        fitter = Fitter(design, event, -space.log_share, options.effort)
+        # The certificate passes over the rows as the design did.
+        spare = clock.left - _CERTIFYING * design.seconds
+        fitter = Fitter(design, event, -space.log_share, options.effort, Clock(_FIT_TIME * spare))
         num_rounds = max(math.ceil(_NUM_ROUNDS * options.effort**0.5), _SCOUT_ROUNDS)
         fit = devices.agree(fitter.fit(num_rounds, has_classes))
-        picker = Picker.of(space, design, fit.posterior, fit.price, options.effort)
+        spare = clock.left - _CERTIFYING * design.seconds
+        picker = Picker.of(
+            space, design, fit.posterior, fit.price, options.effort, _FIT_TIME * spare
+        )
         plan = Plan(
             Target("variational"),
             lambda key, _: picker.run(np.random.default_rng(key)),

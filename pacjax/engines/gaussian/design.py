@@ -4,6 +4,7 @@ Chunks are the same on any number of devices, and the host adds up their answers
 """
 
 import math
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -102,6 +103,7 @@ class Design:
         final: bool = False,
     ) -> None:
         self.loss, self.num_rows, self.tick = loss, len(numbers), tick
+        began = time.perf_counter()
         self.dtype, per_row = devices.working_dtype(), linear.at(numbers[:1]).values.shape[1]
         found = _directions(linear, numbers, per_row)
         self.directions, scale = devices.agree(found) if final else found
@@ -133,6 +135,8 @@ class Design:
             return jax.device_put(chunk, own[place % len(own)])
 
         self.chunks = linear.map(make, range(len(parts)))
+        self.seconds = time.perf_counter() - began
+        """Only a time budget may read this."""
 
     def _chunk(self, place: int, found: Loadings, index: np.ndarray, turn: np.ndarray) -> Chunk:
         (values, offsets, variances), paired = found, self._readings[place].own is not None

@@ -1,7 +1,8 @@
 """Fitting a Gaussian to the bound: L-BFGS for its mean, a damped fixed point for its covariance."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 import optax
 
 from pacjax.bounds.events import Event, best_temperature
+from pacjax.clock import NO_LIMIT, Clock
 from pacjax.engines.gaussian.chunks import Spread, Sums
 from pacjax.engines.gaussian.design import Design
 from pacjax.engines.gaussian.posterior import Curvature, Posterior
@@ -34,6 +36,8 @@ _ROWS_PER_TOP, _TOP_PER_COLUMN, _TOP_SIZES = 4, 96, (512, 1280)
 _TOP_WORK, _TOP_STEP = 2e10, 16
 # Vectors are padded to a power of two from this, so that few sizes are ever compiled.
 _SHORTEST = 4096
+# Of a time budget, the most that the log losses get.
+_START_SHARE = 0.55
 
 _LBFGS = optax.scale_by_lbfgs(_NUM_STEPS)
 _start, _direction = jax.jit(_LBFGS.init), jax.jit(_LBFGS.update)
@@ -79,10 +83,20 @@ def _minimise(
 
 
 class Fitter:
-    """``cost`` is in nats, beside KL. ``thoroughness`` scales the work on the covariance."""
+    """``cost`` is in nats, beside KL. ``thoroughness`` scales the work on the covariance.
 
-    def __init__(self, design: Design, event: Event, cost: float, thoroughness: float) -> None:
-        self.cost = cost
+    A round starts only if it is likely to end within ``clock``; but the first always does.
+    """
+
+    def __init__(
+        self,
+        design: Design,
+        event: Event,
+        cost: float,
+        thoroughness: float,
+        clock: Clock = NO_LIMIT,
+    ) -> None:
+        self.cost, self._clock, self._round_seconds = cost, clock, 0.0
         self.design, self.event = design, event._replace(num_rows=design.num_rows)
         num_columns, width = design.shape
         affordable = math.sqrt(thoroughness * _TOP_WORK / design.num_readings)
@@ -115,7 +129,7 @@ class Fitter:
         self, mean: np.ndarray, curvature: Curvature, price: float, sharpness: float, then: float
     ) -> Fitted:
         """Set the covariance and move the mean. The next curvature is for sharpness ``then``."""
-        design, posterior = self.design, Posterior.of(mean, curvature)
+        began, design, posterior = self._clock.used, self.design, Posterior.of(mean, curvature)
         spreads: list[Spread] = design.spreads(posterior)
 
         # The covariance is about the inverse of the mean's Hessian, and so its preconditioner.
@@ -130,13 +144,17 @@ class Fitter:
         self._spreads = design.centred(spreads, posterior.mean)
         fit, self._bends = self._assess(posterior, curvature, then)
         self.best = min(self.best, fit, key=lambda one: one.bound)
+        self._round_seconds = self._clock.used - began
         return fit
+
+    def _rounds(self, most: int, clock: Clock) -> Iterator[int]:
+        return itertools.takewhile(lambda _: self._round_seconds <= max(clock.left, 0), range(most))
 
     def _start(self) -> None:
         """Climb through ever sharper log losses, which are convex. It needs classes."""
         sharpness, best = _FIRST_SHARPNESS / self.design.scale, None
         mean, curvature = self.best.posterior.mean, self._bends.times(_BENDING_SHARE)
-        for _ in range(_MOST_RUNGS):
+        for _ in self._rounds(_MOST_RUNGS, self._clock.part(_START_SHARE)):
             fit = self._round(mean, curvature, 1.0, sharpness, sharpness)
             if best is None or fit.bound < best.bound:
                 best = fit
@@ -154,7 +172,7 @@ class Fitter:
         warmth = _WARM_PRICE * (self.design.loss is not None or fit.posterior.kl == 0)
         self._spreads = self.design.spreads(fit.posterior)
         fit, self._bends = self._assess(fit.posterior, fit.curvature, 0.0)
-        for _ in range(num_rounds):
+        for _ in self._rounds(num_rounds, self._clock):
             price, warmth = max(fit.price, warmth), warmth * _COOLING
             curvature = fit.curvature.toward(self._bends.times(price), _DAMPING)
             fit = self._round(fit.posterior.mean, curvature, price, 0.0, 0.0)

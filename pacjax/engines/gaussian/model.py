@@ -11,6 +11,7 @@ from pacjax.engines.gaussian.design import Linear, Loadings
 from pacjax.engines.gaussian.picker import Space
 from pacjax.families.model.family import ModelFamily
 from pacjax.families.model.hypotheses import Hypotheses
+from pacjax.tracing.compiled import Shared
 
 # The most rows in one call, and the values that they may hold.
 _MOST_ROWS, _CALL_VALUES = 256, 1 << 22
@@ -18,7 +19,7 @@ _MOST_ROWS, _CALL_VALUES = 256, 1 << 22
 _MOST_SHARED, _MOST_SEPARATE = 1 << 31, 1 << 27
 
 
-@jax.jit
+@Shared
 def jacobians(hypotheses: Hypotheses, x: Array, picks: Array) -> tuple[Array, Array]:
     """At zero noise: (rows, scores), and (rows, picks, noise) for the scores that are picked."""
 
@@ -32,7 +33,7 @@ def jacobians(hypotheses: Hypotheses, x: Array, picks: Array) -> tuple[Array, Ar
     return jax.vmap(one)(x)
 
 
-@jax.jit
+@Shared
 def _blended(hypotheses: Hypotheses, x: Array, shares: Array) -> Array:
     """(scores, noise): the loadings of a blend of rows."""
     return jax.jacrev(lambda z: shares @ hypotheses.scores(z[None], x)[0])(0 * hypotheses.centre)

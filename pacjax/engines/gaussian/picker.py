@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pacjax import devices
+from pacjax.clock import timed
 from pacjax.engines.contract import Run
 from pacjax.engines.gaussian.design import DRAWS_AT_ONCE, Design
 from pacjax.engines.gaussian.posterior import Posterior
@@ -42,10 +43,21 @@ class Picker(NamedTuple):
 
     @classmethod
     def of(
-        cls, space: Space, design: Design, posterior: Posterior, price: float, effort: float
+        cls,
+        space: Space,
+        design: Design,
+        posterior: Posterior,
+        price: float,
+        effort: float,
+        seconds: float,
     ) -> "Picker":
         affordable = _PICKING_WORK / (NUM_RUNS * design.num_readings * design.shape[1])
         size = int(effort * min(affordable, _MOST_DRAWS))
+        if size >= DRAWS_AT_ONCE and seconds < math.inf:
+            weights = np.repeat(posterior.mean[None], DRAWS_AT_ONCE, axis=0)
+            once = timed(lambda: design.totals(weights))
+            rounds = math.ceil(NUM_RUNS / devices.num_threads())
+            size = min(size, int(max(seconds / once - 2, 0) / (2 * rounds) * DRAWS_AT_ONCE))
         size -= size % DRAWS_AT_ONCE
         rest = max(size, _NUM_KEPT), design if size else None
         return cls(space, design.directions, posterior, price, *rest)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pacjax import devices
+from pacjax.clock import Clock, timed
 from pacjax.engines.gaussian.design import Linear, Loadings
 from pacjax.engines.gaussian.fit import Fitted
 from pacjax.engines.gaussian.picker import Space
@@ -31,6 +32,11 @@ _WORSE = 1.03
 _SUBSET_SIZES = (1, 2, 3, 4, 6, 8, 11, 16, 22, 32, 45, 64)
 # Of the mean pull: what every row has, so that the points also cover rows that are easy so far.
 _LEAST_PULL = 0.05
+# Under a time budget: the shares of it for scouts and for work that grows with the points, and how
+# many times the usual points it may buy.
+_SCOUTING_SHARE, _POINTS_SHARE, _MOST_GROWTH = 0.25, 0.4, 2
+# That work, in passes over all rows and in products of the points' covariance; and the rows timed.
+_NUM_PASSES, _CUBES, _TIMED_ROWS = 2.5, 10, 512
 _MIXTURE = "The prior is a mixture. Its member with {} was fitted, which adds {:.1f} to KL."
 
 Scout = Callable[[Linear, np.ndarray, float], tuple[Fitted, np.ndarray]]
@@ -48,6 +54,7 @@ class Induction:
     order: np.ndarray
     """The certified rows, shuffled."""
     rng: np.random.Generator
+    clock: Clock
 
     def _process(self, kernel: Kernel) -> Process:
         return Process(dataclasses.replace(self.family.prior, kernel=kernel), self.family.rows.x)
@@ -100,10 +107,13 @@ class Induction:
         """The best member's place, and the rows that pull hardest on its fit."""
         num_scores, most = self.family.num_scores, min(size, _SCOUT_POINTS)
         few = self.order[: max(_SCOUT_SCORES // num_scores, _FEWEST_ROWS, 2 * size)]
-        found, start = [], 0
+        found: list[tuple[float, int, np.ndarray, np.ndarray]] = []
+        start, clock = 0, self.clock.part(_SCOUTING_SHARE)
         for ladder in ladders:
             least = math.inf
             for place, (kernel, log_share) in enumerate(ladder, start):
+                if found and clock.left < 0:
+                    break
                 process = self._process(kernel)
                 inducing = Inducing(process, self._points(process, few[:most], size), num_scores)
                 fit, numbers = scout(self._linear(inducing), few, -log_share)
@@ -115,13 +125,36 @@ class Induction:
         keys = self.rng.exponential(size=len(pulls)) / (pulls + (_LEAST_PULL * pulls.mean() or 1))
         return place, numbers[np.argsort(keys)[:size]]
 
+    def _affordable(self, kernel: Kernel, most: float) -> int:
+        """The most points that leave time for the fit, judged by the work on a few rows."""
+        process, m, few = self._process(kernel), len(self.order), self.order[:_TIMED_ROWS]
+        x, square = self.family.rows.x[few], np.ones((_TIMED_ROWS, _TIMED_ROWS))
+        points = process.features(x[:_SCOUT_POINTS])
+
+        inducing = Inducing(process, points[independent(process, points)], self.family.num_scores)
+        per_row = timed(lambda: process.features(x)) / len(few)
+        per_pair = max(timed(lambda: inducing.moments(x)) / len(few) - per_row, 0) / inducing.size
+        per_product = timed(lambda: square @ square.copy()) / _TIMED_ROWS**3
+
+        def seconds(size: int) -> float:
+            """For the design and the certificate, each of which passes over all rows."""
+            passes = m * (per_row + size * per_pair + size**2 * per_product)
+            return _NUM_PASSES * passes / devices.num_threads() + _CUBES * size**3 * per_product
+
+        self.clock.need(seconds(_SCOUT_POINTS), seconds(_SCOUT_POINTS) / _POINTS_SHARE)
+        sizes = range(_SCOUT_POINTS, math.ceil(most) + _SCOUT_POINTS, _SCOUT_POINTS)
+        allowed = _POINTS_SHARE * self.clock.left
+        return max((size for size in sizes if seconds(size) <= allowed), default=_SCOUT_POINTS)
+
     def linearise(self, scout: Scout, delta: float) -> tuple[Space, Linear]:
         """``delta`` is for a training loss that has to be sampled."""
         family, m, ladders = self.family, len(self.order), self._ladders()
         members = [member for ladder in ladders for member in ladder]
         size = max(_USUAL_POINTS, _PER_ROOT * math.sqrt(m)) * math.sqrt(family.options.effort)
-        size = min(size, _MOST_POINTS, _MOST_VALUES / m)
-        size = max(round(size / _SCOUT_POINTS), 1) * _SCOUT_POINTS
+        most = min(_MOST_POINTS, _MOST_VALUES / m)
+        size = max(round(min(size, most) / _SCOUT_POINTS), 1) * _SCOUT_POINTS
+        if self.clock.is_set:
+            size = self._affordable(members[0].kernel, min(most, _MOST_GROWTH * size, m))
         place, numbers = 0, self.order[:size]
         if len(members) > 1 or m > size:
             place, numbers = devices.agree(self._scouted(ladders, scout, size))

@@ -12,7 +12,7 @@ from jax import Array
 from scipy import special
 
 from pacjax import devices
-from pacjax.data.arrays import as_working
+from pacjax.data.arrays import as_working, padded, padded_size
 from pacjax.data.randomness import PILOT, Key, generator
 from pacjax.devices import spans
 from pacjax.engines.contract import Candidate, Engine, Forecast, Glimpse, Goal, Plan, Run, Target
@@ -21,6 +21,7 @@ from pacjax.engines.polytope.walls import Cuts, Walls
 from pacjax.families.model.hypotheses import Hypotheses
 from pacjax.families.process.ep import Sites
 from pacjax.progress import Tick
+from pacjax.tracing.compiled import Shared
 
 # Runs cost nothing to start, and many of them steady the standard error.
 _NUM_RUNS, _NUM_KEPT, _BATCH = 16, 64, 2048
@@ -83,8 +84,9 @@ class Direct(Engine):
     def find(self, goal: Goal) -> tuple[Polytope, Forecast] | None:
         (classifiers, rows), options = self.problem.model, self.problem.options
         hypotheses, signs = classifiers.hypotheses, 2.0 * rows.index - 1
-        affine = _affine_map(hypotheses, as_working(rows.x, hypotheses.dtype))
-        offsets, normals = (np.array(part, np.float64) for part in affine)
+        x = padded(as_working(rows.x, hypotheses.dtype), padded_size(len(signs)))
+        affine = _affine_map(hypotheses, x)
+        offsets, normals = (np.array(part, np.float64)[: len(signs)] for part in affine)
         lengths = np.linalg.norm(normals, axis=1)
         if not (np.isfinite(offsets + lengths).all() and lengths.all()):
             return None
@@ -117,7 +119,7 @@ class Direct(Engine):
         return best
 
 
-@jax.jit
+@Shared
 def _affine_map(hypotheses: Hypotheses, x: Array) -> tuple[Array, Array]:
     def score(z: Array, row: Array) -> Array:
         return hypotheses.scores(z[None], row[None])[0, 0]

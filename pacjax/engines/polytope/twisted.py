@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pacjax import devices
+from pacjax.clock import timed
 from pacjax.engines.contract import Candidate, Engine, Forecast, Goal, Plan, Problem
 from pacjax.engines.polytope import sampler
 from pacjax.engines.polytope.reweighting import run
@@ -30,6 +31,8 @@ _DOUBTFUL, _POOR = 1, 4
 _MAX_DOUBTED, _MAX_THIN_RANK = 1e5, 5
 # Past this many rows, BLAS's own threads pay.
 _MAX_ONE_THREAD = 1500
+# The work in products of two covariances, at least and at most; and the size of one that is timed.
+_FEWEST_PRODUCTS, _AMPLE_PRODUCTS, _TIMED_SIZE = 5, 20, 768
 _TOO_SINGULAR = (
     "The covariance is too near singular for float64 on these labels. Give the prior some noise=, "
     "or a shorter length scale."
@@ -62,9 +65,19 @@ class Twisted(Engine):
         small = len(self._trials.latent.mean) <= _MAX_ONE_THREAD
         return devices.one_blas_thread() if small else contextlib.nullcontext()
 
+    def _check_time(self) -> None:
+        """Before the first factorisation, which nothing can interrupt."""
+        clock, size = self.problem.options.clock, len(self.problem.rows.x)
+        if clock.is_set and size > _MAX_ONE_THREAD and "_trials" not in vars(self):
+            square = np.ones((_TIMED_SIZE, _TIMED_SIZE))
+            seconds = timed(lambda: square @ square.copy())
+            products = seconds * (size / _TIMED_SIZE) ** 3
+            clock.need(_FEWEST_PRODUCTS * products, _AMPLE_PRODUCTS * products)
+
     def pilot(self, goal: Goal) -> Candidate | None:
         if self.problem.options.loss is not None or not self.supports(self.problem):
             return None
+        self._check_time()
         trials, latent = self._trials, self._trials.latent
         size, rank = len(latent.mean), len(latent.factor.pivots)
         with self._threads():

@@ -28,6 +28,8 @@ _LEARNED_EFFORT = 0.3
 # Weights are densities at rounded draws. They stand for the masses of the cells that round there
 # only while q spans many cells; at this many, a coordinate's weight is right to about 1e-8.
 _FEWEST_CELLS = 2048
+# Under a time budget: training's share of it, and how many times the usual steps it may take.
+_TIME_SHARE, _MOST_GROWTH = 0.8, 10
 
 
 class Gaussian(NamedTuple):
@@ -91,9 +93,10 @@ def train(grid: Grid, problem: Problem, events: Events) -> Trained:
     prior = Fit(zeros, zeros, np.full(len(grid.names), _FIRST_SETTING, hypotheses.dtype))
     objective = Objective(priors, *found, classifiers.loss)
     trainer = Trainer(objective, prior, rows, work, options.optimizer, rng)
-    with track("posterior", work.num_chunks, options.progress) as tick:
-        for chunk in range(work.num_chunks):
-            if chunk == math.floor(_SNAP_AT * work.num_chunks):
+    trainer.fit_into(options.clock.part(_TIME_SHARE), _MOST_GROWTH)
+    with track("posterior", trainer.num_chunks, options.progress, options.clock) as tick:
+        for chunk in range(trainer.num_chunks):
+            if chunk == math.floor(_SNAP_AT * trainer.num_chunks):
                 priors = priors.snapped(np.asarray(trainer.fit.settings))
                 objective = dataclasses.replace(trainer.objective, priors=priors)
                 trainer.objective = jax.device_put(objective)

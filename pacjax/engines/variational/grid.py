@@ -16,6 +16,7 @@ from jax import Array
 
 from pacjax.data.randomness import CENTRE, generator
 from pacjax.families.model.hypotheses import Hypotheses
+from pacjax.tracing.compiled import Shared
 
 SCALES = 2.0 ** (-np.arange(16) / 2)
 # A choice costs ln 16 nats, which a site with few coordinates would not win back.
@@ -83,7 +84,7 @@ class Grid(NamedTuple):
         )
 
 
-@jax.jit
+@Shared
 def _reach(hypotheses: Hypotheses, z: Array) -> dict[str, Array]:
     """For each continuous site, the coordinates that move it."""
 

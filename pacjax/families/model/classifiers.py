@@ -14,6 +14,7 @@ from pacjax.devices import spans
 from pacjax.families.base import Evaluation
 from pacjax.families.losses import Loss, check_loss_range, margins, row_losses
 from pacjax.families.model.hypotheses import Hypotheses
+from pacjax.tracing.compiled import Shared
 from pacjax.tracing.watch import Watch
 
 # Values that one chunk may hold in its widest layer: 32 MB of float32.
@@ -23,7 +24,7 @@ _MIN_CHUNK_ROWS, _MAX_CHUNK_ROWS, _MAX_CHUNK_PARTICLES = 64, 4096, 256
 _WATCHED_SCALES = np.array([1, 1, 2, 4])[:, None]
 
 
-@jax.jit
+@Shared
 def _chunk_losses(
     hypotheses: Hypotheses, z: Array, rows: Rows, real: Array, loss: Loss | None
 ) -> tuple[Array, ...]:
@@ -41,7 +42,7 @@ def _chunk_losses(
     return (*sums, extremes)
 
 
-@jax.jit
+@Shared
 def _chunk_votes(hypotheses: Hypotheses, z: Array, x: Array, shares: Array) -> tuple[Array, Array]:
     scores = hypotheses.scores(z, x)
     if scores.ndim == 2:
@@ -52,8 +53,8 @@ def _chunk_votes(hypotheses: Hypotheses, z: Array, x: Array, shares: Array) -> t
     return jnp.tensordot(shares, picks.astype(shares.dtype), 1), jnp.tensordot(shares, scores, 1)
 
 
-_chunk_scores = jax.jit(Hypotheses.scores)
-_chunk_sites = jax.jit(Hypotheses.sites)
+_chunk_scores = Shared(Hypotheses.scores)
+_chunk_sites = Shared(Hypotheses.sites)
 
 
 @dataclasses.dataclass(frozen=True)

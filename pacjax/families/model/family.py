@@ -17,6 +17,7 @@ from pacjax.families.model.guard import ModelGuard
 from pacjax.families.model.hypotheses import Compiled, Hypotheses, compile_model
 from pacjax.families.model.saving import describe_model, restore_model
 from pacjax.priors.networks import Network
+from pacjax.priors.trees import Tree, tree
 
 # A share of the draws in a tail that floats follow only roughly, worth a warning.
 _NOTABLE_TAIL = 0.1
@@ -37,7 +38,12 @@ class ModelFamily:
 
     @classmethod
     def of(cls, prior: Any, study: Study, options: Options) -> tuple[Self, Study]:
-        ready, x = isinstance(prior, Network), as_working(study.rows.x, devices.working_dtype())
+        if isinstance(prior, Tree):
+            study = study.with_reference(options.seed)
+            assert study.reference is not None
+            prior = prior.referred_to(study.reference)
+        ready = isinstance(prior, Network | Tree)
+        x = as_working(study.rows.x, devices.working_dtype())
         if ready and study.classes is not None:
             prior = dataclasses.replace(prior, num_classes=len(study.classes))
         compiled = compile_model(prior, x, check_key=not ready)
@@ -99,13 +105,21 @@ class ModelFamily:
         return list(dict.fromkeys(found))
 
     def state(self, particles: np.ndarray, counts: np.ndarray, x: np.ndarray) -> State:
-        ready = dataclasses.asdict(self.guard.model) if type(self.guard.model) is Network else None
-        return State(self.kind, ready, describe_model(self.classifiers, particles, counts, x))
+        model, arrays = self.guard.model, describe_model(self.classifiers, particles, counts, x)
+        if type(model) is Tree:
+            ready = {"depth": model.depth, "num_classes": model.num_classes}
+            return State(self.kind, ready, arrays | {"quantiles": np.asarray(model.quantiles)})
+        return State(
+            self.kind, dataclasses.asdict(model) if type(model) is Network else None, arrays
+        )
 
     @staticmethod
     def restore(state: State, prior: Any, particles: np.ndarray, sites: Arrays) -> Classifiers:
         ready: Any = state.ready
-        if prior is None:
+        if "quantiles" in state.arrays and (prior is None or isinstance(prior, Tree)):
+            depth = ready["depth"] if prior is None else prior.depth
+            prior = Tree(tree(depth).depth, ready["num_classes"], state.arrays["quantiles"])
+        elif prior is None:
             prior = Network(**ready | {"hidden": tuple(ready["hidden"])})
         elif ready is not None and isinstance(prior, Network):
             prior = dataclasses.replace(prior, num_classes=ready["num_classes"])

@@ -12,7 +12,7 @@ import numpyro
 from numpyro import handlers
 
 from pacjax import devices
-from pacjax.data.arrays import Rows, evenly_spaced
+from pacjax.data.arrays import Rows, evenly_spaced, padded_size
 from pacjax.families.guard import FAULT, NUM_CHECKED, LossGuard, beyond, rounding
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.model.hypotheses import as_scores
@@ -89,7 +89,12 @@ class ModelGuard(NamedTuple):
         """The frozen model's scores, once the user's model has given the same."""
         scores, sites = classifiers.scores(particles, x), classifiers.sites(particles)
         structure, x = classifiers.hypotheses.score_row.structure, classifiers.inputs(x)
-        size = min(len(x), max(2, _BATCH_VALUES // max(structure.row_width, x[0].size)))
+        # Each operation is compiled for each shape, so the rows repeat up to a usual size.
+        again = np.arange(padded_size(num_rows := len(x))) % num_rows
+        x, size = (
+            x[again],
+            min(len(again), max(2, _BATCH_VALUES // max(structure.row_width, x[0].size))),
+        )
         run = functools.partial(self._run_model, params, seed)
 
         def attempts(inputs: tuple[Any, Any], slack: np.ndarray) -> Iterator[np.ndarray]:
@@ -102,7 +107,7 @@ class ModelGuard(NamedTuple):
             )
             yield np.asarray(jax.jit(run)(*inputs))  # fused operations round in other places
 
-        for k, ours in enumerate(scores):
+        for k, ours in enumerate(scores[:, again]):
             draw, slack = {n: v[k] for n, v in sites.items()}, rounding(ours, structure.resolution)
             for span in devices.spans(len(x), size):
                 batch = slice(span.stop - size, span.stop)  # all of one shape

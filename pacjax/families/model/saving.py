@@ -40,8 +40,8 @@ def describe_model(
         "probe_particles": particles,
         "probe_rows": rows,
         "probe_scores": classifiers.scores(particles, rows),
-        "outline": np.frombuffer(hypotheses.score_row.structure.outline, np.uint8),
-        "constants": hypotheses.score_row.summary(),
+        "outline": np.frombuffer(hypotheses.score_row.outline, np.uint8),
+        "constants": hypotheses.score_row.summary,
     }
 
 
@@ -90,8 +90,8 @@ def restore_model(
         raise mismatch("it gives the saved draws other scores")
     # No probe can reach every entry of a table. But where the code is the same, they can be read.
     program = hypotheses.score_row
-    if "outline" in arrays and arrays["outline"].tobytes() == program.structure.outline:
+    if "outline" in arrays and arrays["outline"].tobytes() == program.outline:
         saved = arrays["constants"]
-        if not np.isclose(program.summary(), saved, 0, _SLACK * saved[:, :1], True).all():
+        if not np.isclose(program.summary, saved, 0, _SLACK * saved[:, :1], True).all():
             raise mismatch("it has the same code, but another number or array in it")
     return classifiers

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 from typing import Any
 
@@ -35,6 +36,8 @@ _MULTIPLES = (1e-4, 1e-3, 1e-2, 0.1, 10, 1e2, 1e3, 1e4)
 _FIRST_NOISE, _LEAST_NOISE = 0.1, 1e-4
 # Sites on real values, this many times as precise as the noise, leave just the noise.
 _SHARP = 1e4
+# Of a time budget.
+_TIME_SHARE = 0.35
 
 
 def _evidence(gram: np.ndarray, rows: Rows, noise: float, sites: Sites | None) -> Propagation:
@@ -116,16 +119,16 @@ def _fit_params(
                 return _evidence(np.asfortranarray(gram), rows, float(noise), None).log_mass
         return -math.inf
 
-    best = score(free)
+    best, clock = score(free), options.clock.part(_TIME_SHARE)
     scales = [name for name, (_, kind) in declared.items() if kind is constraints.positive]
     for name in scales:
         for multiple in _MULTIPLES:
             other = (free[0] | {name: start[name] + math.log(multiple)}, free[1])
-            if (value := score(other)) > best + 1:
+            if clock.left > 0 and (value := score(other)) > best + 1:
                 free, best = other, value
     state = optimizer.init(free)
-    with track("learning", num_steps, options.progress) as tick:
-        for _ in range(num_steps):
+    with track("learning", num_steps, options.progress, options.clock) as tick:
+        for _ in itertools.takewhile(lambda _: clock.left > 0, range(num_steps)):
             gram, noise = jax.device_get(covariance(free, features))
             if not np.isfinite(gram).all():
                 raise ValueError(

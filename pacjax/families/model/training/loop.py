@@ -1,6 +1,5 @@
 """The optax loop: chunks of minibatch steps on the device, steered from the host in between."""
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +10,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from pacjax.data.arrays import Rows
+from pacjax.clock import Clock, timed
+from pacjax.data.arrays import Rows, padded, padded_size
 from pacjax.families.losses import check_loss_range
 from pacjax.families.model.training.objective import (
     NUM_JITTERS,
@@ -21,7 +21,8 @@ from pacjax.families.model.training.objective import (
     Objective,
     Readings,
 )
-from pacjax.families.model.training.survey import Workload
+from pacjax.families.model.training.survey import FEWEST_CHUNKS, Workload
+from pacjax.tracing.compiled import Shared
 
 # One object, so that its compiled steps are shared by all analyses. Adam's bounds were no tighter,
 # and its steps cost more. The usual eps would swamp the pull of KL, which can be below 1e-7.
@@ -36,7 +37,7 @@ _BEFORE_TRAINING = Readings(loss=0.5, kl=0.0, overshoot=0.25, lowest=0.0, highes
 _Source = tuple[Iterator[np.ndarray], np.random.Generator]
 
 
-@functools.partial(jax.jit, static_argnames=("optimizer", "shapes"))
+@Shared
 def _steps(
     objective: Objective,
     carried: tuple[Fit, Any],
@@ -96,7 +97,8 @@ class Trainer:
         num_rows: int | None = None,
     ) -> None:
         optimizer = optimizer or _DEFAULT_OPTIMIZER
-        self.objective, self.fit, self._rows = jax.device_put((objective, fit, rows))
+        held = Rows(*(padded(part, padded_size(len(part))) for part in rows))
+        self.objective, self.fit, self._rows = jax.device_put((objective, fit, held))
         self.seen = _BEFORE_TRAINING
         self._work, self._optimizer = work, optimizer
         self._num_rows, self._num_done = num_rows or len(rows.x), 0
@@ -112,6 +114,21 @@ class Trainer:
     def time(self) -> float:
         """The share of the work that is done."""
         return self._num_done / self._work.num_chunks
+
+    @property
+    def num_chunks(self) -> int:
+        return self._work.num_chunks
+
+    def fit_into(self, clock: Clock, most: float) -> None:
+        """Before the first chunk: plan what the clock allows, up to ``most`` times as many."""
+        if not clock.is_set:
+            return
+        seconds = timed(lambda: self.measure(self.fit))
+        clock.need(FEWEST_CHUNKS * seconds, self.num_chunks * seconds / 4)
+        count = np.clip(
+            clock.left / seconds, FEWEST_CHUNKS, max(most * self.num_chunks, FEWEST_CHUNKS)
+        )
+        self._work = self._work._replace(num_chunks=int(count))
 
     def ramp_width(self, share: float, least: float = 0.0) -> float:
         """That share of how far a typical error lies past the boundary, and at least ``least``.
@@ -151,7 +168,12 @@ class Trainer:
         starts = rng.integers(_NUM_WINDOWS, size=(len(paces), 2), dtype=np.int32)
         given = (pool, (places, starts, paces.astype(dtype)), Controls(*map(dtype.type, controls)))
         carried, readings, finite = _steps(
-            self.objective, (fit, self._state), self._rows, *given, self._optimizer, self._shapes
+            self.objective,
+            (fit, self._state),
+            self._rows,
+            *given,
+            optimizer=self._optimizer,
+            shapes=self._shapes,
         )
         readings = Readings(*(np.asarray(part, np.float64) for part in readings))
         if self._num_done == 0:  # before a fault in the loss can pass for divergence

@@ -1,6 +1,5 @@
 """A look at a model before training: which coordinates have no gradient, and how much to work."""
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -9,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pacjax.data.arrays import Rows
+from pacjax.data.arrays import Rows, padded, padded_size
 from pacjax.families.model.hypotheses import Hypotheses, check_finite
+from pacjax.tracing.compiled import Shared
 
 _NUM_DRAWS, _MOST_REDRAWS, _BATCH_SIZE = 8, 8, 256
-_NUM_EPOCHS, _FEWEST_STEPS, _MOST_STEPS, _FEWEST_CHUNKS = 100, 2000, 30_000, 4
+_NUM_EPOCHS, _FEWEST_STEPS, _MOST_STEPS, FEWEST_CHUNKS = 100, 2000, 30_000, 4
 # Multiply-adds: for each variable beside the model's own, and the most in a step and in a chunk.
 _PER_VARIABLE, _STEP_COST, _CHUNK_COST = 16, 1 << 20, 1 << 32
 # Where there is no gradient a step's draws are each other's baseline, so it needs a few.
@@ -35,7 +35,7 @@ class Workload(NamedTuple):
     num_chunks: int
 
 
-@functools.partial(jax.jit, static_argnames="differentiable")
+@Shared
 def _look(hypotheses: Hypotheses, z: Array, x: Array, differentiable: bool) -> tuple[Array, Array]:
     if not differentiable:
         return hypotheses.scores(z, x), jnp.zeros_like(z)
@@ -47,13 +47,14 @@ def _look(hypotheses: Hypotheses, z: Array, x: Array, differentiable: bool) -> t
 
 def survey(hypotheses: Hypotheses, rows: Rows, rng: np.random.Generator) -> Gradients:
     x = rows.x[rng.permutation(len(rows.x))[:_BATCH_SIZE]]
+    x = padded(x, min(padded_size(len(x)), _BATCH_SIZE))
     z, other = rng.normal(size=(2, _NUM_DRAWS, hypotheses.num_noise)).astype(hypotheses.dtype)
     differentiable = True
     try:
-        scores, gradient = jax.device_get(_look(hypotheses, z, x, True))
+        scores, gradient = jax.device_get(_look(hypotheses, z, x, differentiable=True))
     except (ValueError, NotImplementedError):  # a while_loop or callback; other faults recur below
         differentiable = False
-        scores, gradient = jax.device_get(_look(hypotheses, z, x, False))
+        scores, gradient = jax.device_get(_look(hypotheses, z, x, differentiable=False))
     check_finite(np.sum(~np.isfinite(scores)), scores.size, _NUM_DRAWS)
     broken = ~np.isfinite(gradient).all(axis=0)
     flat, redrawn = broken | (gradient == 0).all(axis=0), scores
@@ -61,7 +62,9 @@ def survey(hypotheses: Hypotheses, rows: Rows, rng: np.random.Generator) -> Grad
     # they either move nothing or gain a gradient.
     for _ in range(_MOST_REDRAWS if flat.any() else 0):
         moved = np.where(flat, other, z)
-        redrawn, gradient = jax.device_get(_look(hypotheses, moved, x, differentiable))
+        redrawn, gradient = jax.device_get(
+            _look(hypotheses, moved, x, differentiable=differentiable)
+        )
         woken = flat & ~broken & (np.abs(gradient) > 0).any(axis=0)
         if not woken.any():
             break
@@ -71,10 +74,10 @@ def survey(hypotheses: Hypotheses, rows: Rows, rng: np.random.Generator) -> Grad
 
 
 def size_up(hypotheses: Hypotheses, num_rows: int, found: Gradients, effort: float) -> Workload:
-    batch_size = min(num_rows, _BATCH_SIZE)
+    batch_size = min(padded_size(num_rows), _BATCH_SIZE)
     cost = batch_size * hypotheses.score_row.structure.cost + _PER_VARIABLE * hypotheses.num_noise
     fewest = 1 if found.flat is None else _FEWEST_FLAT_DRAWS
     num_draws = min(max(_STEP_COST // cost, fewest), _MOST_DRAWS)
     steps = effort * min(max(_NUM_EPOCHS * num_rows / batch_size, _FEWEST_STEPS), _MOST_STEPS)
     size = min(max(_CHUNK_COST // (num_draws * cost), 1), _LONGEST_CHUNK)
-    return Workload(batch_size, num_draws, size, max(math.ceil(steps / size), _FEWEST_CHUNKS))
+    return Workload(batch_size, num_draws, size, max(math.ceil(steps / size), FEWEST_CHUNKS))

@@ -1,22 +1,30 @@
 """Compiled code kept between runs. It is run as found, so nobody else may be able to write it."""
 
 import contextlib
+import functools
 import os
 import stat
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
+import jax
 import platformdirs
 
+from pacjax.tracing import internals
+
 _VARIABLE = "PACJAX_CACHE"
+_ON, _OFF = ("", "on", "1"), ("off", "0")
 _MAX_BYTES = 300_000_000
+_said: set[str] = set()
 
 
 def private_folder() -> Path:
     """Made if it is missing. Raises OSError if anyone else could have put code in it."""
     usual = platformdirs.user_cache_dir("pacjax", appauthor=False, opinion=False)
-    home = Path(os.environ.get(_VARIABLE) or usual).expanduser()
+    setting = os.environ.get(_VARIABLE, "")
+    home = Path(usual if setting.lower() in _ON else setting).expanduser()
     home.mkdir(0o700, parents=True, exist_ok=True)
     folder = home.resolve() / "compiled"
     folder.mkdir(0o700, exist_ok=True)
@@ -42,20 +50,33 @@ def _trim(folder: Path) -> None:
                 entry.unlink()
 
 
-def enable() -> None:
-    import jax
+def _drop(key: str) -> None:
+    """JAX never overwrites an entry, so a damaged one would be compiled anew for good."""
+    with contextlib.suppress(OSError):
+        (Path(jax.config.jax_compilation_cache_dir) / f"{key}-cache").unlink()
 
-    off = os.environ.get(_VARIABLE, "").lower() in ("off", "0")
-    if off or jax.config.jax_compilation_cache_dir:
-        return
+
+@functools.cache
+def _enable(setting: str) -> str | None:
+    """Once for each setting. Gives the reason if it cannot."""
+    if setting.lower() in _OFF or jax.config.jax_compilation_cache_dir:
+        return None
     try:
         folder = private_folder()
     except (OSError, RuntimeError) as error:  # the latter if there is no home folder
-        advice = f"Set {_VARIABLE} to another folder, or to off"
-        print(f"pacjax: compiled code is not kept: {error}. {advice}.", file=sys.stderr)
-        return
+        return f"compiled code is not kept: {error}. Set {_VARIABLE} to another folder, or to off."
     _trim(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    # A damaged entry or a full disk only costs a compilation.
-    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    internals.restart_disk_cache(_drop)
+    # A full disk only costs a compilation.
+    warnings.filterwarnings("ignore", "Error writing persistent compilation cache")
+    return None
+
+
+def enable(default: str = "off", say: Callable[[str], None] = warnings.warn) -> None:
+    """As ``PACJAX_CACHE`` says. A folder that the user has given JAX itself is left alone."""
+    setting = os.environ.get(_VARIABLE) or default
+    if (why := _enable(setting)) and setting not in _said:
+        _said.add(setting)
+        say(why)
