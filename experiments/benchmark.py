@@ -28,7 +28,7 @@ def ours(task: Task, *, effort: float = 1.0) -> peers.Estimator:
 
 
 def smc(**options: Any) -> Callable[[Task], peers.Estimator]:
-    return functools.partial(peers.blackjax_smc, **options)
+    return functools.partial(peers.blackjax_smc, settings=peers.Settings(**options))
 
 
 _USUAL = {
@@ -81,6 +81,13 @@ def reference(task: str) -> list[float]:
     return [result.log_mass, result.log_mass_se]
 
 
+def truth_of(task: str, experiment: common.Experiment) -> list[float]:
+    """ln P(U), and its error."""
+    if TASKS[task].exact is not None:
+        return [TASKS[task].exact, 0.0]
+    return experiment.step(f"{task} reference", functools.partial(reference, task))
+
+
 def costs(found: np.ndarray, truths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Warm cost for each of ``truths``: the first as measured, the others with seeds resampled."""
     picks = rng.integers(len(found), size=(len(truths), len(found)))
@@ -130,10 +137,7 @@ def main() -> None:
     experiment = common.Experiment("benchmark", arguments, isolated=True)
     rows, general = [], []
     for task in arguments.task or TASKS:
-        truth = [TASKS[task].exact, 0.0]
-        if truth[0] is None:
-            truth = experiment.step(f"{task} reference", functools.partial(reference, task))
-        runs = {}
+        truth, runs = truth_of(task, experiment), {}
         for method in METHODS[task]:
             limit = TASKS[task].seconds if method in ("pacjax", _TUNED) else _OTHERS_SECONDS
             cell = (task, method, limit * arguments.time)

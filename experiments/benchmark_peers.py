@@ -6,7 +6,8 @@ zero exactly on the version space. A function returns NaN if it runs out of step
 
 import math
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import blackjax
 import dynesty
@@ -16,6 +17,8 @@ import numpy as np
 from benchmark_tasks import Task
 from jax import Array
 from scipy import special, stats
+
+from pacjax.tracing.internals import one_core_options
 
 Estimator = Callable[[int], float]
 
@@ -39,56 +42,91 @@ def _log_prior(z: Array) -> Array:
     return -jnp.sum(z**2) / 2
 
 
-def blackjax_smc(
-    task: Task,
-    *,
-    num_particles: int = 1000,
-    num_moves: int = 5,
-    num_leapfrogs: int = 10,
-    target_ess: float = 0.5,
-    acceptance: float = 0.7,
-    power: int = 2,
-    scale_free: bool = False,
-) -> Estimator:
-    """Adaptive tempered SMC with HMC, its step size adapted between stages."""
-    energy, hmc = _energy(task, power, scale_free), blackjax.hmc.build_kernel()
+class Settings(NamedTuple):
+    """Of BlackJAX's SMC. The first five are compiled in."""
 
-    def move(key: Array, state: Any, log_density: Any, step_size: Array) -> Any:
-        return hmc(key, state, log_density, step_size, jnp.ones(task.num_dims), num_leapfrogs)
+    num_particles: int = 1000
+    num_moves: int = 5
+    power: int = 2
+    scale_free: bool = False
+    diagonal_mass: bool = False
+    """Whether the mass matrix follows the particles' variances."""
+    num_leapfrogs: int = 10
+    target_ess: float = 0.5
+    acceptance: float = 0.7
+    num_threads: int = 1
+    """Independent populations, a core each, whose estimates are averaged."""
 
-    kernel = blackjax.adaptive_tempered_smc.build_kernel(
-        _log_prior,
-        lambda z: -_COLDEST * energy(z),
-        move,
-        blackjax.hmc.init,
-        blackjax.smc.resampling.systematic,
-        target_ess,
-    )
 
-    @jax.jit
-    def stage(key: Array, state: Any, step_size: Array) -> tuple[Any, Array]:
+def _redraw(key: Array, z: Array) -> Array:
+    """For models with no gradient: one coordinate anew from the prior."""
+    place, value = jax.random.split(key)
+    return z.at[jax.random.randint(place, (), 0, len(z))].set(jax.random.normal(value))
+
+
+def _stage(task: Task, fixed: Settings) -> Callable[..., Any]:
+    energy, size = _energy(task, fixed.power, fixed.scale_free), fixed.num_particles
+    hmc, rmh = blackjax.hmc.build_kernel(), blackjax.rmh.build_kernel()
+
+    def stage(carry: Any, num_leapfrogs: Array, target_ess: Array, acceptance: Array) -> Any:
+        key, state, step_size = carry
+        mass = (
+            state.particles.var(axis=0) + 1e-3 if fixed.diagonal_mass else jnp.ones(task.num_dims)
+        )
+
+        def move(key: Array, state: Any, log_density: Any, step_size: Array) -> Any:
+            if task.has_gradient:
+                return hmc(key, state, log_density, step_size, mass, num_leapfrogs)
+            return rmh(key, state, log_density, _redraw, lambda _, to: _log_prior(to.position))
+
+        kernel = blackjax.adaptive_tempered_smc.build_kernel(
+            _log_prior,
+            lambda z: -_COLDEST * energy(z),
+            move,
+            blackjax.hmc.init if task.has_gradient else blackjax.rmh.init,
+            blackjax.smc.resampling.systematic,
+            target_ess,
+        )
         key, step_key, size_key = jax.random.split(key, 3)
-        sizes = step_size * jax.random.uniform(size_key, (num_particles,), minval=0.5, maxval=1.4)
-        state, info = kernel(step_key, state, num_moves, {"step_size": sizes})
+        sizes = step_size * jax.random.uniform(size_key, (size,), minval=0.5, maxval=1.4)
+        state, info = kernel(step_key, state, fixed.num_moves, {"step_size": sizes})
         step_size *= jnp.exp(info.update_info.acceptance_rate.mean() - acceptance)
         inside = state.weights @ (jax.vmap(energy)(state.particles) == 0)
         report = jnp.stack([info.log_likelihood_increment, inside, state.tempering_param])
         return (key, state, step_size), report
 
-    def estimate(seed: int) -> float:
+    # The same options that pacjax compiles with, where each core has a population.
+    return jax.jit(stage, compiler_options=one_core_options() if fixed.num_threads > 1 else None)
+
+
+def blackjax_smc(task: Task, settings: Settings, stages: dict[Any, Any] | None = None) -> Estimator:
+    """Adaptive tempered SMC with HMC, its step size adapted between stages.
+
+    ``stages`` keeps compiled code for other settings on the same task.
+    """
+    stages = {} if stages is None else stages
+    stage = stages.setdefault((*settings[:5], settings.num_threads), _stage(task, settings))
+
+    def one(seed: int) -> float:
         key, first = jax.random.split(jax.random.key(seed))
         state = blackjax.adaptive_tempered_smc.init(
-            jax.random.normal(first, (num_particles, task.num_dims))
+            jax.random.normal(first, (settings.num_particles, task.num_dims))
         )
         carry = (key, state._replace(tempering_param=jnp.float32(0)), jnp.float32(0.3))
         log_mass = 0.0
         for _ in range(_MAX_STEPS):
-            carry, report = stage(*carry)
+            carry, report = stage(carry, *settings[5:8])
             gain, inside, coldness = np.asarray(report, float)
             log_mass += gain
             if inside > 0.5 or not coldness < 1:
-                return log_mass + math.log(inside) if inside > 0 else math.nan
-        return math.nan
+                return log_mass + math.log(inside) if inside > 0 else -math.inf
+        return -math.inf
+
+    def estimate(seed: int) -> float:
+        count = settings.num_threads
+        with ThreadPoolExecutor(count) as pool:
+            found = list(pool.map(one, range(count * seed, count * (seed + 1))))
+        return float(special.logsumexp(found)) - math.log(count)
 
     return estimate
 

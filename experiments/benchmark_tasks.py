@@ -25,6 +25,7 @@ class Task(NamedTuple):
     features: np.ndarray
     num_dims: int
     is_linear: bool
+    has_gradient: bool = True
 
 
 def _linear(prior: Any, x: np.ndarray, y: np.ndarray, features: np.ndarray) -> Task:
@@ -54,14 +55,87 @@ def moons() -> Task:
     return Task(prior, x, y == 1, scores, x, 65, False)
 
 
-def digits_mlp() -> Task:
-    def scores(z: Array, x: Array) -> Array:
-        units = jax.nn.relu(x @ z[:2048].reshape(64, 32) * math.sqrt(2 / 64) + 0.1 * z[2048:2080])
-        return units @ z[2080:2112] / math.sqrt(32) + 0.1 * z[2112]
+def _network(prior: Any, x: np.ndarray, y: np.ndarray, width: int) -> Task:
+    """`priors.mlp` with one hidden layer."""
+    size = x.shape[1] * width
 
+    def scores(z: Array, x: Array) -> Array:
+        weights = z[:size].reshape(-1, width) * math.sqrt(2 / x.shape[1])
+        units = jax.nn.relu(x @ weights + 0.1 * z[size : size + width])
+        return units @ z[size + width : -1] / math.sqrt(width) + 0.1 * z[-1]
+
+    return Task(prior, x, y, scores, x, size + 2 * width + 1, False)
+
+
+def relu() -> Task:
+    x, y = datasets.make_circles(100, noise=0.08, factor=0.5, random_state=0)
+    return _network(pacjax.priors.mlp(16), x, y == 1, 16)
+
+
+def hierarchical() -> Task:
+    """A sparse teacher, under weights with a scale each and one for all."""
+
+    def scores(z: Array, x: Array) -> Array:
+        return x @ (z[:30] * jnp.exp(1.5 * z[30:60] + z[60])) + z[61]
+
+    def prior(x: Array) -> Array:
+        overall = numpyro.sample("overall", dist.LogNormal())
+        with numpyro.plate("columns", 30):
+            local = numpyro.sample("local", dist.LogNormal(0, 1.5))
+            w = numpyro.sample("w", dist.Normal(0, overall * local))
+        return x @ w + numpyro.sample("b", dist.Normal())
+
+    x = np.random.default_rng(0).normal(size=(100, 30))
+    return Task(prior, x, x[:, :3] @ [2, -1, 1] > 0, scores, x, 62, False)
+
+
+_CUTS, _NUM_COLUMNS = np.linspace(0.1, 0.9, 9), 3
+
+
+def _tree_scores(columns: Array, places: Array, leaves: Array, x: Array) -> Array:
+    root, left, right = (x[:, columns] > jnp.asarray(_CUTS)[places]).T
+    sides = jnp.where(right, leaves[3], leaves[2]), jnp.where(left, leaves[1], leaves[0])
+    return 2.0 * jnp.where(root, *sides) - 1
+
+
+def _tree_rows() -> tuple[np.ndarray, np.ndarray]:
+    x = np.random.default_rng(0).random((200, _NUM_COLUMNS))
+    return x, np.where(x[:, 0] > 0.4, x[:, 1] > 0.3, x[:, 2] <= 0.7)
+
+
+def tree() -> Task:
+    """Trees of depth 2 whose splits come from a grid."""
+
+    def scores(z: Array, x: Array) -> Array:
+        shares = jax.scipy.special.ndtr(z[:6]) * (1 - 1e-6)
+        columns, places = shares[:3] * _NUM_COLUMNS, shares[3:] * len(_CUTS)
+        return _tree_scores(columns.astype(int), places.astype(int), z[6:] > 0, x)
+
+    def prior(x: Array) -> Array:
+        sizes = {"columns": (_NUM_COLUMNS, 3), "places": (len(_CUTS), 3), "leaves": (2, 4)}
+        sites = (
+            numpyro.sample(name, dist.DiscreteUniform(0, most - 1).expand([count]).to_event(1))
+            for name, (most, count) in sizes.items()
+        )
+        return _tree_scores(*sites, x)
+
+    x, y = _tree_rows()
+    return Task(prior, x, y, scores, x, 10, False, has_gradient=False)
+
+
+def _tree_mass() -> float:
+    """By enumeration. Given the root, its two sides are independent."""
+    x, y = _tree_rows()
+    splits = (x.T[:, None] > _CUTS[:, None]).reshape(-1, len(x))
+    stumps = np.concatenate([splits, ~splits, splits | True, splits & False]) == y
+    sides = [[stumps[:, side].all(axis=1).mean() for side in (root, ~root)] for root in splits]
+    return math.log(np.prod(sides, axis=1).mean())
+
+
+def digits_mlp() -> Task:
     x, y = datasets.load_digits(return_X_y=True)
     rows = np.random.default_rng(0).permutation(len(x))[:1000]
-    return Task(pacjax.priors.mlp(), x[rows] / 16, y[rows] >= 5, scores, x[rows] / 16, 2113, False)
+    return _network(pacjax.priors.mlp(), x[rows] / 16, y[rows] >= 5, 32)
 
 
 def gaussian_process() -> Task:
@@ -85,9 +159,12 @@ class Entry(NamedTuple):
 
 
 TASKS = {
+    "tanh": Entry(moons, 100, reference_effort=16),
+    "relu": Entry(relu, 100, reference_effort=16),
+    "hierarchical": Entry(hierarchical, 100, reference_effort=16),
+    "tree": Entry(tree, 100, exact=_tree_mass()),
+    "digits-mlp": Entry(digits_mlp, 120, reference_effort=15),
     "digits-3-8": Entry(digits_3_8, 25, reference_effort=40),
-    "moons": Entry(moons, 90, reference_effort=12),
     "orthant-200": Entry(orthant, 25, exact=-math.log(201)),
-    "digits-mlp": Entry(digits_mlp, 100, reference_effort=1.5),
     "gp-1000": Entry(gaussian_process, 40, reference_effort=30),
 }

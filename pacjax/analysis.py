@@ -11,6 +11,7 @@ import numpy as np
 from pacjax import devices
 from pacjax.certificate.certify import Origin, spend
 from pacjax.certificate.making import Making, check_alone
+from pacjax.clock import OutOfTimeError
 from pacjax.data.arrays import as_working, contradiction, fingerprint
 from pacjax.data.options import Options, clock_for
 from pacjax.data.randomness import resample
@@ -113,10 +114,12 @@ def analyze_study(prior: Any, study: Study, options: Options) -> Result:
         events = spend(options, len(study.rows.x), soft_only)
         facts = {"device": devices.describe(), "fingerprint": fingerprint(study.rows)}
         # Even a pilot that fails has told the user something about the sample.
-        with _stating_the_cost_of_a_retry(NoAgreementError):
+        with _stating_the_cost_of_a_retry(NoAgreementError), contextlib.ExitStack() as counted:
             limit, warnings = (None, ()) if soft_only else _first_limit(family, study, options)
             warnings += tuple(study.warnings())
             for plan in driver.plans(lineup, problem, events, limit):
+                # Running out of time is free of cost only until some run has counted.
+                counted.enter_context(_stating_the_cost_of_a_retry(OutOfTimeError))
                 origin = Origin(plan, plan.family or family, study, options, events, prior_bound)
                 settings = options.describe(plan.method) | facts
                 with _stating_the_cost_of_a_retry(ValueError):

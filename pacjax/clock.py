@@ -62,7 +62,7 @@ class Clock:
         return OutOfTimeError(
             f"max_seconds={whole.seconds:g} is too short for a certificate: this prior "
             f"{words.format(_rounded_up(seconds))}. Pass max_seconds={wanted} or more, or use "
-            "fewer rows or a smaller prior. No run was counted, so trying again costs no delta."
+            "fewer rows or a smaller prior."
         )
 
 

@@ -1,4 +1,4 @@
-"""The one exception of our own, and what to say whenever advice amounts to a second attempt."""
+"""Our one public exception, and what to say whenever advice amounts to a second attempt."""
 
 RETRY = (
     "A second analysis of these rows is a retry, and the deltas of all attempts add up: "

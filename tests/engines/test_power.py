@@ -262,7 +262,7 @@ def picker_of(plan):
 @pytest.mark.slow
 def test_the_gaussian_pays_for_the_draws_that_it_leaves_out(price):
     """However they are picked, the kept draws of a labeling weigh what the prior gives it."""
-    plan = make_engine(GaussianEngine, PLANE, X, np.ones(3), effort=0.2).pilot(Goal(None)).freeze()
+    plan = make_engine(GaussianEngine, PLANE, X, np.ones(3), effort=0.05).pilot(Goal(None)).freeze()
     picker = picker_of(plan)._replace(price=price)
     runs = [picker.run(generator(0, RUNS, k)) for k in range(2000)]
     assert picker.num_draws == 4 * len(runs[0].particles)

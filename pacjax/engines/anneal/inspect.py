@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 
 from pacjax import devices
+from pacjax.clock import NO_LIMIT, Clock, timed
 from pacjax.data.arrays import padded
 from pacjax.data.randomness import PILOT, generator
 from pacjax.engines.anneal import frames
-from pacjax.engines.anneal.gauge import find_gauge
 from pacjax.engines.anneal.potential import Terrain, gaps_and_losses
 from pacjax.families.losses import check_loss_range
 from pacjax.families.model.hypotheses import check_finite
@@ -21,13 +21,17 @@ from pacjax.tracing.compiled import Shared
 
 # Draws: the fewest, for each direction of the basis, and for a second look.
 _FEWEST_DRAWS, _DRAWS_EACH, _FEW_DRAWS = 256, 6, 64
+# All the work that follows, in batches of this look: at the least, and for advice.
+_FEWEST_LOOKS, _AMPLE_LOOKS = 350, 3000
+# The deviation of ln spread past which gaps may be divided by their size, given that many rows.
+_UNEVEN, _FEWEST_ROWS = 0.4, 6
 # A row's scale is at most this many times the usual one.
 _MOST_SCALE = 1e3
 
 
 class Inspection(NamedTuple):
     terrain: Terrain
-    """With its scales, gauge and order filled in. A typical gap is then 1 in size."""
+    """With its scales and order filled in. A typical gap is then 1 in size."""
     basis: np.ndarray
     """Of the variables that have a gradient."""
     costs: np.ndarray | None
@@ -56,7 +60,7 @@ def _look(terrain: Terrain, z: Array, mix: Array) -> _Seen:
     return _Seen(jnp.abs(gaps).mean(axis=1), wrong, losses, broken, by_gaps, by_loss)
 
 
-def inspect(terrain: Terrain, batch: int, seed: int) -> Inspection:
+def inspect(terrain: Terrain, batch: int, seed: int, clock: Clock = NO_LIMIT) -> Inspection:
     """``batch`` draws are looked at together."""
     dtype, size = terrain.hypotheses.dtype, terrain.hypotheses.num_noise
     rng, m = generator(seed, PILOT), int(terrain.walls.any(axis=0).sum())
@@ -75,6 +79,11 @@ def inspect(terrain: Terrain, batch: int, seed: int) -> Inspection:
         )
         return _Seen._make([*(part[:, :m] for part in seen[:3]), *seen[3:]])
 
+    if clock.is_set:
+        seconds = timed(lambda: look(z[:batch]))
+        clock.need(
+            seconds * (count / devices.num_threads() + _FEWEST_LOOKS), seconds * _AMPLE_LOOKS
+        )
     seen = look(z)
     check_finite(int(seen.num_non_finite.sum()), seen.sizes.size, len(z))
     check_loss_range(float(seen.losses.min()), float(seen.losses.max()))
@@ -89,13 +98,13 @@ def inspect(terrain: Terrain, batch: int, seed: int) -> Inspection:
         same = map(np.array_equal, again[:3], (part[few] for part in seen[:3]))
         smooth |= all(same)
 
-    gauge = find_gauge(z, seen.sizes, smooth, lambda z: look(z)[:2], batch)
-    scales = _scales(seen.sizes * np.exp(-gauge.log_size(z))[:, None] if gauge else seen.sizes)
+    scales = _scales(seen.sizes)
+    uneven = costs is not None and smooth.any() and _is_uneven(seen, terrain)
     order = np.argsort(np.argsort(~smooth, kind="stable")).astype(np.int32)
     terrain = dataclasses.replace(
         terrain,
         scales=padded(scales, len(terrain.scales)).astype(dtype),
-        gauge=gauge,
+        scale_free=dtype.type(0) if uneven else None,
         order=None if (np.diff(order) > 0).all() else order,
     )
     probes = gradients[:, smooth]
@@ -110,6 +119,21 @@ def _costs(wrong: np.ndarray, losses: np.ndarray) -> np.ndarray | None:
     typical = losses[wrong].mean() if wrong.any() else 1.0
     costs = np.where(wrong.any(axis=0), (losses * wrong).sum(axis=0), typical)
     return costs / np.maximum(wrong.sum(axis=0), 1)
+
+
+def _is_uneven(seen: _Seen, terrain: Terrain) -> bool:
+    """Whether the scores' spread over the rows differs much from draw to draw.
+
+    A linear model is spared the question, since a plain potential is convex for it.
+    """
+    m = seen.sizes.shape[1]
+    if m < _FEWEST_ROWS or terrain.hypotheses.score_row.is_affine(-2):
+        return False
+    scores = seen.sizes.astype(np.float64)
+    if not terrain.hypotheses.score_shape:
+        scores *= np.where(seen.wrong, -1, 1) * (2 * terrain.rows.index[:m] - 1)
+    spreads = scores.std(axis=1)
+    return bool((spreads > 0).sum() > 1 and np.log(spreads[spreads > 0]).std() > _UNEVEN)
 
 
 def _scales(sizes: np.ndarray) -> np.ndarray:

@@ -162,6 +162,7 @@ class Pilot:
         """One leg toward more sharpness, and toward more excess if there is any."""
         here, unit = self.potential, self._unit
         drift = float(np.clip(_FIRMNESS * self.mean(self.seen.pressure) / (self.kl + 3), -1, 1))
+        drift *= not self.terrain.scale_free  # then the scores' size is no concern
         # A prior's mean energy is about a nat at this sharpness.
         first = float(self.terrain.walls.sum()) ** (-2 / 3)
 

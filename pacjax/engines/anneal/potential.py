@@ -18,7 +18,6 @@ import numpy as np
 from jax import Array
 
 from pacjax.data.arrays import Rows, padded, padded_size, working_rows
-from pacjax.engines.anneal.gauge import Gauge
 from pacjax.families.losses import Loss
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.model.hypotheses import Hypotheses
@@ -55,7 +54,8 @@ class Terrain:
     caps: Any
     """Per row, the price of an error."""
     limit: Any
-    gauge: Gauge | None = None
+    scale_free: Any = None
+    """1 to divide a particle's gaps by their own size, or 0. None if that is never done."""
     order: Any = None
     """Each variable's place when those with a gradient come first; None if they do already."""
 
@@ -92,13 +92,15 @@ def gaps_and_losses(terrain: Terrain, z: Array) -> tuple[Array, Array]:
         losses = (terrain.walls & ~(gaps > 0)).any(axis=1).astype(scores.dtype)
     else:
         losses = jnp.where(terrain.walls.any(axis=0), terrain.loss(scores, terrain.rows.y), 0)
-    if terrain.gauge is not None:
-        gaps *= jnp.exp(-terrain.gauge.log_size(z))[:, None, None]
     return gaps * terrain.scales, losses
 
 
 def evaluate(terrain: Terrain, z: Array) -> Agreement:
     gaps, losses = gaps_and_losses(terrain, z)
+    if terrain.scale_free is not None:
+        squares = jnp.where(terrain.walls, gaps * gaps, 0).sum(axis=(1, 2)) / terrain.walls.sum()
+        plain = (terrain.scale_free == 0) | (squares == 0)
+        gaps = gaps * jax.lax.rsqrt(jnp.where(plain, 1, squares))[:, None, None]
     # No sharpness would tell a tie from a narrow win, so it counts as an error of the usual size.
     return Agreement(jnp.where(gaps == 0, -1, gaps), losses.sum(axis=1))
 

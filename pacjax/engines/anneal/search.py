@@ -23,6 +23,8 @@ from pacjax.progress import Tick
 # Past this price for a unit of loss, a set that is still not reached is given up.
 _MAX_EXCESS = 1e7
 _MAX_ATTEMPTS = 4
+# Pilots' bounds within this factor may differ by chance.
+_ABOUT_AS_GOOD = 1.1
 # The version space is out of reach if this much more pressure has left this share of the loss,
 # and that is more than a stray row or two.
 _STALLED_PRESSURE, _STALLED_SHARE, _STRAY_LOSS = 100, 0.9, 2.5
@@ -77,10 +79,13 @@ class Route(NamedTuple):
 class Search:
     def __init__(self, terrain: Terrain, events: Events, options: Options, tick: Tick) -> None:
         seed, has_limit = options.seed, options.tolerance not in (0, "auto", "best")
-        self.terrain, self._basis, self.costs = inspect(terrain, 2 * num_particles(terrain), seed)
+        self.terrain, self._basis, self.costs = inspect(
+            terrain, 2 * num_particles(terrain), seed, options.clock
+        )
         self.events, self._seed, self._tick = events, seed, tick
         self.work = Work.of(terrain, len(self._basis), has_limit)
         self.num_rows, self._clock = events.maurer.num_rows, options.clock
+        self._undecided = self.terrain.scale_free is not None
         self.glimpse, self._attempts = Glimpse(), itertools.count()
 
     def find(self, goal: Goal) -> tuple[Route, float]:
@@ -91,6 +96,8 @@ class Search:
             route = self._toward_gibbs(goal.soft or self.glimpse)
             return route, self._soft_bound(route.pilot)
         if goal.limit:
+            if self._undecided:
+                self._toward_zero(1.0)
             route = self._toward_set(goal.limit)
             bound = self._soft_bound(route.pilot)
         else:
@@ -108,6 +115,11 @@ class Search:
 
     def _loss(self, pilot: Pilot) -> float:
         return min(pilot.mean(pilot.seen.total_loss) / self.num_rows, 1.0)
+
+    def _hard_bound(self, pilot: Pilot) -> float:
+        """Only for comparing pilots, so at any δ that has been set aside."""
+        event = max(self.events, key=lambda event: event.delta)
+        return event.certificate(0.0, pilot.kl)
 
     def _soft_bound(self, pilot: Pilot) -> float:
         return self.events.soft_bound(pilot.mean(pilot.seen.total_loss), pilot.kl)
@@ -131,6 +143,29 @@ class Search:
             any(stop() for _ in pilot.blend(goal))
 
     def _toward_zero(self, patience: float) -> Pilot:
+        """The first time, this also settles whether gaps are divided by their own size.
+
+        That suits a prior whose scores have a random scale, as a hierarchy's do. But it hides the
+        way to hypotheses that cancel large terms, so it must do about as well as the plain gaps.
+        """
+        if not self._undecided:
+            return self._sharpened(patience)
+        plain, self._undecided = self.terrain, False
+        first, glimpse = self._sharpened(patience), self.glimpse
+        self.terrain = dataclasses.replace(plain, scale_free=plain.scale_free + 1)
+        self.glimpse = Glimpse()
+        second = self._sharpened(patience)
+
+        def merit(pilot: Pilot, glimpse: Glimpse) -> float:
+            hard = self._hard_bound(pilot) if pilot.can_jump(math.inf) else math.inf
+            return min(hard, glimpse.bound)
+
+        if merit(second, self.glimpse) <= _ABOUT_AS_GOOD * merit(first, glimpse):
+            return second
+        self.terrain, self.glimpse = plain, glimpse
+        return first
+
+    def _sharpened(self, patience: float) -> Pilot:
         """Head for the version space until its bound is ``patience`` times a soft one's."""
         pilot = self._pilot()
         history: list[tuple[float, float]] = []

@@ -14,7 +14,7 @@ from pacjax.families.base import Family
 
 NUM_RUNS, _NUM_KEPT = 4, 12
 # At effort 1: the multiply-adds that all runs may spend on picking draws, and a run's most draws.
-_PICKING_WORK, _MOST_DRAWS = 1e11, 240
+_PICKING_WORK, _MOST_DRAWS = 1e11, 960
 
 
 class Space(NamedTuple):

@@ -1,0 +1,72 @@
+"""Search for BlackJAX's best settings on the benchmark's small non-linear tasks.
+
+Random settings get a few seconds each, and the better ones ever more, on seeds that the benchmark
+does not use. The measure is the benchmark's: mean squared error times seconds.
+"""
+
+import functools
+import math
+import time
+
+import common
+import numpy as np
+from benchmark import truth_of
+from benchmark_peers import Settings, blackjax_smc
+from benchmark_tasks import TASKS, Task
+
+_TUNED = ("tanh", "relu", "hierarchical", "tree")
+# Each choice of the compiled settings is tried with this many choices of the others.
+_NUM_COMPILED, _NUM_EACH = 12, 3
+# In each round: the settings that go on, and the seconds for each.
+_ROUNDS = ((36, 1.5), (10, 5.0), (3, 12.0))
+_FIRST_SEED, _FEWEST_SEEDS = 10_000, 3
+
+
+def candidates(task: Task, rng: np.random.Generator) -> list[Settings]:
+    def pick(*values: object) -> object:
+        return values[rng.integers(len(values))]
+
+    found = []
+    for _ in range(_NUM_COMPILED):
+        compiled = (pick(500, 1000, 2000, 4000), pick(1, 3, 10), 1, False, False)
+        if task.has_gradient:
+            compiled = (pick(50, 100, 200, 400), 1, pick(1, 2), pick(0, 1) > 0, pick(0, 1) > 0)
+        for _ in range(_NUM_EACH):
+            rest = pick(4, 8, 16, 32), pick(0.8, 0.9, 0.95, 0.98), pick(0.65, 0.8, 0.9)
+            found.append(Settings(*compiled, *rest, num_threads=2))
+    return found
+
+
+def search(name: str, truth: float) -> list[dict[str, object]]:
+    task, stages = TASKS[name].make(), {}
+    seen = {settings: [] for settings in candidates(task, np.random.default_rng(0))}
+
+    def cost(settings: Settings) -> float:
+        errors, seconds = np.transpose(seen[settings] or [(math.inf, 1)])
+        return float(np.mean(errors**2) * seconds.mean())
+
+    best = list(seen)
+    for count, limit in _ROUNDS:
+        for settings in (best := best[:count]):
+            estimate, own = blackjax_smc(task, settings, stages), seen[settings]
+            if not own and not math.isfinite(estimate(_FIRST_SEED - 1)):  # this one compiles
+                continue
+            end = time.perf_counter() + limit
+            while (began := time.perf_counter()) < end or len(own) < _FEWEST_SEEDS:
+                own.append((estimate(_FIRST_SEED + len(own)) - truth, time.perf_counter() - began))
+        best.sort(key=cost)
+    return [one._asdict() | {"seeds": len(seen[one]), "cost": cost(one)} for one in best]
+
+
+def main() -> None:
+    options = common.parser(__doc__)
+    options.add_argument("--task", action="append", choices=_TUNED, help="by default, all")
+    arguments = options.parse_args()
+    experiment = common.Experiment("benchmark", arguments, isolated=True)
+    for task in arguments.task or _TUNED:
+        work = functools.partial(search, task, truth_of(task, experiment)[0])
+        experiment.show(f"{task} tuning", experiment.step(f"{task} tuning", work))
+
+
+if __name__ == "__main__":
+    main()

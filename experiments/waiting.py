@@ -1,0 +1,174 @@
+"""How long a user waits: beside the first release, after a small change, and under a budget.
+
+Needs git, and this repository's history. Each step has a new process and no cache on disk.
+"""
+
+import contextlib
+import functools
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import common
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from sklearn import datasets
+from threadpoolctl import threadpool_limits
+
+import pacjax
+from pacjax import priors
+
+_RELEASE, _NUM_SEEDS, _NUM_PRIORS = "c0c8a8e", 4, 50
+_COMPARE = "compare on raw cancer"
+
+
+def digits(ten: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    x, y = datasets.load_digits(return_X_y=True)
+    rows = np.random.default_rng(0).permutation(len(x))[:1000]
+    return x[rows] / 16, y[rows] if ten else y[rows] >= 5
+
+
+CASES: dict[str, Callable[[], tuple[Any, ...]]] = {
+    "digits-10": lambda: (priors.linear(), *digits(True)),
+    "digits-MLP": lambda: (priors.mlp(), *digits()),
+    "digits-noisy": lambda: (priors.linear(), *digits()),
+    "noisy moons": lambda: (priors.mlp(), *datasets.make_moons(300, noise=0.3, random_state=0)),
+}
+
+
+def _compare(seed: int) -> float:
+    from pacjax.cli import main
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        datasets.load_breast_cancer(as_frame=True).frame.to_csv("cancer.csv", index=False)
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            main(f"compare cancer.csv --target target --seed {seed} --out table.csv".split())
+        return float(np.genfromtxt("table.csv", delimiter=",", skip_header=1, usecols=1)[0])
+
+
+def calls(case: str) -> list[tuple[float, float]]:
+    """The bound and the seconds for each seed. The first is cold."""
+    found, given = [], None if case == _COMPARE else CASES[case]()
+    for seed in range(_NUM_SEEDS):
+        began = time.perf_counter()
+        bound = pacjax.analyze(*given, seed=seed, progress=False).bound if given else _compare(seed)
+        found.append((bound, time.perf_counter() - began))
+    return found
+
+
+def beside_the_release(experiment: common.Experiment) -> None:
+    rows, root = [], Path(__file__).parents[1]
+    archive = subprocess.check_output(["git", "archive", _RELEASE, "pacjax"], cwd=root)
+    with tempfile.TemporaryDirectory() as old, tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(old, filter="data")
+        for case in [*CASES, _COMPARE]:
+            sys.path.insert(0, old)  # a new process takes this path over
+            then = np.array(experiment.step(f"{case}, {_RELEASE}", functools.partial(calls, case)))
+            sys.path.remove(old)
+            now = np.array(experiment.step(case, functools.partial(calls, case)))
+            row = {"case": case, "bound then": then[:, 0].mean(), "bound": now[:, 0].mean()}
+            for name, part in (("cold", slice(1)), ("warm", slice(1, None))):
+                seconds = then[part, 1].mean(), now[part, 1].mean()
+                row |= {f"{name} then": seconds[0], name: seconds[1]}
+                row[f"{name} gain"] = seconds[0] / seconds[1]
+            rows.append(row)
+    gains = experiment.show("release", rows)[["cold gain", "warm gain"]]
+    print("Geometric means:", json.dumps(np.exp(np.log(gains).mean()).round(2).to_dict()))
+
+
+def network(scale: float, width: int = 16) -> Callable[[jax.Array], jax.Array]:
+    def normal(name: str, size: float, *shape: int) -> jax.Array:
+        return numpyro.sample(name, dist.Normal(0, size).expand(shape).to_event(len(shape)))
+
+    return lambda x: (
+        jnp.tanh(x @ normal("w", scale, 2, width) + normal("b", 1.0, width))
+        @ normal("v", 1.0, width)
+    )
+
+
+def recompiling() -> list[dict[str, Any]]:
+    """Seconds of tracing, lowering and compiling."""
+    spent, rows, (x, y) = [], [], datasets.make_moons(201, noise=0.1, random_state=0)
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, seconds, **_: spent.append(seconds * ("/compile/" in event))
+    )
+    for m, scale in ((200, 1.0), (201, 1.0), (200, 1.5)):
+        spent.clear()
+        pacjax.analyze(network(scale), x[:m], y[:m], progress=False)
+        rows.append({"rows": m, "scale": scale, "seconds": sum(spent)})
+    return rows
+
+
+def memory() -> dict[str, float]:
+    """The peak after one network, and after many of other widths."""
+    peaks, (x, y) = [], datasets.make_moons(200, noise=0.1, random_state=0)
+    for width in range(8, 8 + _NUM_PRIORS):
+        pacjax.analyze(network(1.0, width), x, y, effort=0.1, progress=False)
+        peaks.append(common.peak_memory_gb())
+    return {"first GB": peaks[0], "last GB": peaks[-1]}
+
+
+def budgeted(case: str, seconds: float) -> dict[str, Any]:
+    rng, verb = np.random.default_rng(0), pacjax.analyze
+    if case == "compare, four priors":
+        chosen = {"mlp": priors.mlp(), "linear": priors.linear(), "tree": priors.tree()}
+        verb, given = pacjax.compare, (chosen | {"rbf": priors.rbf(3.0)}, *digits())
+    elif case == "rbf, 60,000 rows":
+        y = rng.integers(10, size=60_000)
+        given = priors.rbf(10.0), rng.normal(size=(10, 20))[y] + rng.normal(size=(len(y), 20)), y
+    else:
+        given = CASES[case]()
+    began, found = time.perf_counter(), verb(*given, max_seconds=seconds, progress=False)
+    used, best = time.perf_counter() - began, getattr(found, "best", found)
+    return {"case": case, "budget": seconds, "seconds": used, "bound": best.bound}
+
+
+def gradient_rate(case: str) -> dict[str, Any]:
+    """Microseconds of one core for a gradient, all else in a run included, and for its products."""
+    from pacjax import devices
+
+    prior, x, y = CASES[case]()
+    result = pacjax.analyze(prior, x, y, progress=False)
+    (schedule,) = result._making.origin.plan.run_together.args
+    count = 4 * schedule.num_particles * sum(leg.num_stages for leg in schedule.legs)
+    seconds = result.extend(devices.num_threads(), progress=False)._making.run_seconds
+    width = 32 if prior.hidden else len(result.classes)
+    weights, rows = np.ones((schedule.num_particles * width, 64), "f4"), np.float32(x)
+    with threadpool_limits(1):
+        began = time.perf_counter()
+        for _ in range(200):
+            (weights @ rows.T) @ rows
+        bare = (time.perf_counter() - began) / 200 / schedule.num_particles
+    figures = {"ours": 1e6 * seconds / count, "bare": 1e6 * bare}
+    return {"case": case, "gradients": count * result.num_runs, **figures}
+
+
+def main() -> None:
+    os.environ["PACJAX_CACHE"] = "off"
+    experiment = common.Experiment("waiting", common.parser(__doc__).parse_args(), isolated=True)
+
+    def each(name: str, function: Callable[..., Any], cases: list[tuple[Any, ...]]) -> None:
+        steps = [(f"{name} {case}", functools.partial(function, *case)) for case in cases]
+        experiment.show(name, [experiment.step(*step) for step in steps])
+
+    beside_the_release(experiment)
+    each("rate", gradient_rate, [("digits-MLP",), ("digits-10",)])
+    experiment.show("recompiling", experiment.step("recompiling", recompiling))
+    each("memory", memory, [()])
+    cases = ("digits-MLP", "rbf, 60,000 rows", "compare, four priors")
+    each("budgets", budgeted, [(case, seconds) for case in cases for seconds in (20, 60)])
+
+
+if __name__ == "__main__":
+    main()
