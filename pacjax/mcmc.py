@@ -83,7 +83,7 @@ class VersionSpaceKernel(MCMCKernel):
         gradient = moves.gradient(terrain, self._steer, *self._parts(z, len(basis)))
         for _ in range(_NUM_REFITS if len(basis) else 0):
             forces = np.asarray(stiffness.frame(1.0).pull_back(gradient))
-            stiffness = stiffness.updated(forces).turned()
+            stiffness = stiffness.updated(np.array_split(forces, 2)).turned()
         self._frame = stiffness.frame(1.0)._replace(steps=stiffness.scales.astype(z.dtype))
 
     def _parts(self, z: Array, num_smooth: int) -> list[Array]:

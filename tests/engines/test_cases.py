@@ -253,3 +253,12 @@ def test_the_starved_annealer_is_unbiased_and_its_errors_cover(monkeypatch):
     assert errors.std() > 0.1
     assert abs(np.exp(errors).mean() - 1) < 3.5 * np.exp(errors).std() / math.sqrt(40)
     assert sum(abs(errors) < [2 * result.log_mass_se for result in results]) >= 34
+
+
+def test_runs_that_settle_in_other_basins_than_the_pilot_still_move():
+    """With steps fitted to the pilot's own hidden units, most runs died. Long ones give −79."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2000, 10))
+    y = x @ rng.normal(size=10) > 0
+    result = pacjax.analyze(priors.mlp(8), x, y, tolerance=0, seed=2)
+    assert result.run_log_masses == pytest.approx(np.full(4, -79), abs=6)

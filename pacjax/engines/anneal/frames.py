@@ -1,6 +1,7 @@
 """Fitting a frame, the moves' preconditioner, to gradients."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg
@@ -15,9 +16,9 @@ _MAX_STEP = 1.5 / NUM_LEAPS
 _USUAL_FORCE, _MOST_FORCE = 0.9, 4
 # The weight of new forces against all earlier ones.
 _NEWS = 0.5
-# A complete basis is turned once there are this many forces for each direction. Their correlations
-# are shrunk as if the second, for each direction, had shown none.
-_FORCES_EACH, _DOUBT = 8, 8
+# A complete basis may be turned once there are this many forces for each direction. The share of
+# their correlations that both populations see must be at least this, and counts as at most that.
+_FORCES_EACH, _LEAST_TRUST, _MOST_TRUST = 8, 0.6, 0.9
 
 
 def rank(num_dims: int) -> int:
@@ -42,8 +43,9 @@ class Stiffness(NamedTuple):
     basis: np.ndarray
     transposed: np.ndarray
     variances: np.ndarray
-    unused: tuple[np.ndarray, ...] = ()
-    """Forces since the basis was last turned, in units of their spread."""
+    products: Any = 0.0
+    """For each population: of its forces since the last turn, in units of their spread."""
+    num_forces: int = 0
 
     @classmethod
     def of_prior(cls, basis: np.ndarray) -> "Stiffness":
@@ -59,8 +61,9 @@ class Stiffness(NamedTuple):
         steps = np.minimum(step_size * self.scales, _MAX_STEP)
         return Frame(self.basis, self.transposed, steps.astype(self.basis.dtype))
 
-    def updated(self, forces: np.ndarray) -> "Stiffness":
-        forces, count = forces.astype(np.float64), self.basis.shape[1]
+    def updated(self, islands: Sequence[np.ndarray]) -> "Stiffness":
+        """With the forces of two populations."""
+        forces, count = np.concatenate(islands, dtype=np.float64), self.basis.shape[1]
         lengths = np.linalg.norm(forces * self.scales, axis=1)
         if (lengths > 0).sum() < 2:
             return self
@@ -71,18 +74,27 @@ class Stiffness(NamedTuple):
         if count < len(self.basis):
             variances[count:] = variances[count:].mean()
         variances = self.variances + _NEWS * (variances - self.variances)
-        unused = (*self.unused, forces / np.sqrt(1 + variances)) if count == len(self.basis) else ()
-        return self._replace(variances=variances, unused=unused)
+        if count < len(self.basis):
+            return self._replace(variances=variances)
+        parts = np.split(forces / np.sqrt(1 + variances), [len(islands[0])])
+        products = self.products + np.array([part.T @ part for part in parts])
+        return Stiffness(*self[:2], variances, products, self.num_forces + len(forces))
 
     def turned(self) -> "Stiffness":
-        """With a basis along the forces' principal axes, if they are enough to show them."""
-        size, num_forces = len(self.variances), sum(map(len, self.unused))
-        if size < 2 or num_forces < _FORCES_EACH * size:
+        """With a basis along the forces' principal axes, as far as both populations show them.
+
+        A network's particles settle in one of many like basins. Axes that suit that one alone would
+        leave the runs that settle in others unable to move.
+        """
+        size = len(self.variances)
+        if size < 2 or self.num_forces < _FORCES_EACH * size:
             return self
-        forces = np.concatenate(self.unused)
-        forces = forces / (np.linalg.norm(forces, axis=0) + 1e-300)
-        trust = num_forces / (num_forces + _DOUBT * size)
-        correlations = trust * forces.T @ forces + (1 - trust) * np.eye(size)
+        lengths = np.sqrt(np.diag(self.products.sum(axis=0))) + 1e-150
+        first, second = self.products / lengths / lengths[:, None] * (1 - np.eye(size))
+        trust = 4 * np.sum(first * second) / max(np.sum((first + second) ** 2), 1e-300)
+        if trust < _LEAST_TRUST:
+            return self._replace(products=0.0, num_forces=0)
+        correlations = np.eye(size) + min(trust, _MOST_TRUST) * (first + second)
         spreads = np.sqrt(self.variances)
         variances, turn = np.linalg.eigh(spreads[:, None] * correlations * spreads)
         basis = np.linalg.qr(self.basis @ turn)[0].astype(self.basis.dtype)

@@ -54,7 +54,7 @@ class Attempt(NamedTuple):
     length: float
     memory: float
     acceptance: float
-    forces: np.ndarray
+    forces: list[np.ndarray]
 
 
 def _memory(works: np.ndarray) -> float:
@@ -88,6 +88,8 @@ class Pilot:
         self._step_size, self._log_masses = _FIRST_STEP_SIZE, np.zeros(NUM_ISLANDS)
         self.frame = self._stiffness.frame(self._step_size)
         self._islands = [stages.start(terrain, self.frame, size, [rng]) for rng in self._rngs]
+        # Two islands that were one would agree on a basin's axes, however many others there are.
+        self._apart, self._one_basin = True, terrain.hypotheses.score_row.is_affine(-2)
         self.legs: list[Leg] = []
         self.lengths: list[float] = []
         self.memories: list[float] = []
@@ -210,7 +212,9 @@ class Pilot:
         self._keep(trial)
         growth = math.exp(max(_GAIN * (trial.acceptance - wanted), -0.7))
         self._step_size = min(max(self._step_size * growth, 1e-12), _MOST_STEP_SIZE)
-        self._stiffness = self._stiffness.updated(trial.forces).turned()
+        self._stiffness = self._stiffness.updated(trial.forces)
+        if self._one_basin or self._apart:
+            self._stiffness = self._stiffness.turned()
         self.frame = self._stiffness.frame(self._step_size)
         self._islands = [turned(i, leg.frame.basis, self.frame.basis) for i in self._islands]
         # The counted runs get the steps that this leg turned out to need.
@@ -241,7 +245,7 @@ class Pilot:
         # A stage that loses every particle is as long as can be.
         losses = np.clip(np.nan_to_num(lost, neginf=np.log(chances[0].shape[1])), 0, None)
         length = leg.num_stages * math.sqrt(losses.mean())
-        moved = np.concatenate(forces)[np.concatenate(chances) > _STUCK]
+        moved = [own[chance > _STUCK] for own, chance in zip(forces, chances, strict=True)]
         totals = np.sum(gains, axis=1, dtype=np.float64)
         return Attempt(
             list(islands),
@@ -261,6 +265,7 @@ class Pilot:
         self._log_masses = np.full(NUM_ISLANDS, special.logsumexp(masses) - math.log(NUM_ISLANDS))
         self._log_masses = self._log_masses if lagging.any() else masses
         self._islands = [trial.islands[i] for i in sources]
+        self._apart &= not lagging.any()
         seen = Survey(*(np.concatenate(part[sources]) for part in trial.seen))
         alive = np.isfinite(seen.log_weights) & np.isfinite(seen.energy)
         self.seen = Survey(*(part[alive].astype(np.float64) for part in seen))
