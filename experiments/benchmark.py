@@ -19,11 +19,11 @@ from benchmark_tasks import TASKS, Task
 
 import pacjax
 
-_MOST_SEEDS, _OTHERS_SECONDS = 60, 25
+_MOST_SEEDS, _OTHERS_SECONDS = 200, 25
 
 
-def ours(task: Task, *, effort: float = 1.0) -> peers.Estimator:
-    analyze, options = pacjax.analyze, {"tolerance": 0, "effort": effort, "progress": False}
+def ours(task: Task) -> peers.Estimator:
+    analyze, options = pacjax.analyze, {"tolerance": 0, "progress": False}
     return lambda seed: analyze(task.prior, task.x, task.y, seed=seed, **options).log_mass
 
 
@@ -31,27 +31,37 @@ def smc(**options: Any) -> Callable[[Task], peers.Estimator]:
     return functools.partial(peers.blackjax_smc, settings=peers.Settings(**options))
 
 
-_USUAL = {
-    "pacjax": ours,
+_TUNED, _ONE_THREAD = "BlackJAX SMC, tuned", "BlackJAX SMC, tuned, one thread"
+
+
+def tuned(*values: Any, **options: Any) -> dict[str, Callable[[Task], peers.Estimator]]:
+    settings = peers.Settings(*values, **options)._asdict()
+    return {
+        "pacjax": ours,
+        _TUNED: smc(**settings | {"num_threads": 2}),
+        _ONE_THREAD: smc(**settings),
+    }
+
+
+_OTHERS = {
     "BlackJAX SMC": smc(),
     "BlackJAX nested": peers.blackjax_nested,
     "dynesty": peers.dynesty_nested,
+    "SciPy logcdf": peers.scipy_logcdf,
 }
-_LINEAR = _USUAL | {"SciPy logcdf": peers.scipy_logcdf}
-_TUNED = "BlackJAX SMC, tuned"
-# On the three small tasks, the tuned settings were the best of a search over particles, moves,
-# leapfrogs, ESS and energy. On the other two they are only cut down to fit the time limit.
+# The settings for the first four are the best that benchmark_tuning.py found. Those for the small
+# linear tasks come from a like search. On the other two they are only cut down to fit the time.
 METHODS: dict[str, dict[str, Callable[[Task], peers.Estimator]]] = {
-    "digits-3-8": _LINEAR | {_TUNED: smc(num_moves=1, num_leapfrogs=8, target_ess=0.9)},
-    "moons": _USUAL | {_TUNED: smc(num_particles=100, num_moves=1, target_ess=0.95)},
-    "orthant-200": _LINEAR | {_TUNED: smc(num_moves=1, num_leapfrogs=8, target_ess=0.9, power=1)},
-    "digits-mlp": _USUAL
-    | {
-        "pacjax": functools.partial(ours, effort=0.25),
-        _TUNED: smc(num_particles=32, num_moves=1, target_ess=0.9, scale_free=True),
-    },
-    "gp-1000": _LINEAR | {_TUNED: smc(num_particles=100, num_moves=1, target_ess=0.9)},
+    "tanh": tuned(400, 1, 2, False, True, 8, 0.98, 0.8),
+    "relu": tuned(200, 1, 1, True, True, 8, 0.95, 0.8),
+    "hierarchical": tuned(200, 1, 1, True, True, 16, 0.98, 0.8),
+    "tree": tuned(1000, 10, 1, target_ess=0.95),
+    "digits-mlp": tuned(16, 1, 2, True, False, 16, 0.95, 0.8),
+    "digits-3-8": tuned(num_moves=1, num_leapfrogs=8, target_ess=0.9) | _OTHERS,
+    "orthant-200": tuned(num_moves=1, num_leapfrogs=8, target_ess=0.9, power=1) | _OTHERS,
+    "gp-1000": tuned(num_particles=100, num_moves=1, target_ess=0.9),
 }
+_NON_LINEAR = ("tanh", "relu", "hierarchical", "tree", "digits-mlp")
 
 
 def measure(task: str, method: str, limit: float) -> list[tuple[float, float]]:
@@ -148,15 +158,15 @@ def main() -> None:
         found, ratios = summarise(task, truth, runs)
         rows += found
         rivals = [ratio for name, ratio in ratios.items() if name.startswith("BlackJAX SMC")]
-        if rivals and task != "gp-1000":
+        if rivals and task in _NON_LINEAR:
             general.append(min(rivals, key=lambda ratio: ratio[0]))
     experiment.show("results", rows)
     if general:
         mean = np.exp(np.log(general).mean(axis=0))
         low, high = np.quantile(mean[1:], [0.05, 0.95])
         print(
-            f"Geometric mean against the better BlackJAX SMC, over {len(general)} tasks of the "
-            f"general engine: {mean[0]:.3g} ({low:.3g} to {high:.3g})"
+            f"Geometric mean against the better BlackJAX SMC, over {len(general)} non-linear "
+            f"tasks: {mean[0]:.3g} ({low:.3g} to {high:.3g})"
         )
 
 

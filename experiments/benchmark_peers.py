@@ -1,7 +1,7 @@
 """Other tools' estimates of ln P(U). Each builder returns a function of the seed.
 
 All get the prior as a standard normal vector, float32 where they use JAX, and an energy that is
-zero exactly on the version space. A function returns NaN if it runs out of steps.
+zero exactly on the version space. One that runs out of steps gives no finite value.
 """
 
 import math
@@ -22,7 +22,7 @@ from pacjax.tracing.internals import one_core_options
 
 Estimator = Callable[[int], float]
 
-_MAX_STEPS = 20_000
+_MAX_STEPS, _MAX_STAGES = 20_000, 3000
 _COLDEST = 1e8
 
 
@@ -114,7 +114,7 @@ def blackjax_smc(task: Task, settings: Settings, stages: dict[Any, Any] | None =
         )
         carry = (key, state._replace(tempering_param=jnp.float32(0)), jnp.float32(0.3))
         log_mass = 0.0
-        for _ in range(_MAX_STEPS):
+        for _ in range(_MAX_STAGES):
             carry, report = stage(carry, *settings[5:8])
             gain, inside, coldness = np.asarray(report, float)
             log_mass += gain

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, ndimage
 
 from pacjax.engines.anneal.moves import NUM_LEAPS, Frame
 
@@ -16,6 +16,7 @@ _MAX_STEP = 1.5 / NUM_LEAPS
 _USUAL_FORCE, _MOST_FORCE = 0.9, 4
 # The weight of new forces against all earlier ones.
 _NEWS = 0.5
+_NEIGHBOURS = 9
 # A complete basis may be turned once there are this many forces for each direction. The share of
 # their correlations that both populations see must be at least this, and counts as at most that.
 _FORCES_EACH, _LEAST_TRUST, _MOST_TRUST = 8, 0.6, 0.9
@@ -73,6 +74,9 @@ class Stiffness(NamedTuple):
         variances = np.square(forces).mean(axis=0)
         if count < len(self.basis):
             variances[count:] = variances[count:].mean()
+            # A few particles miss some of a group of like directions, which are neighbours here.
+            around = ndimage.uniform_filter1d(variances[:count], _NEIGHBOURS, mode="nearest")
+            variances[:count] = np.maximum(variances[:count], around)
         variances = self.variances + _NEWS * (variances - self.variances)
         if count < len(self.basis):
             return self._replace(variances=variances)
