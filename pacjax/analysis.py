@@ -11,7 +11,6 @@ import numpy as np
 from pacjax import devices
 from pacjax.certificate.certify import Origin, spend
 from pacjax.certificate.making import Making, check_alone
-from pacjax.clock import OutOfTimeError
 from pacjax.data.arrays import as_working, contradiction, fingerprint
 from pacjax.data.options import Options, clock_for
 from pacjax.data.randomness import resample
@@ -22,6 +21,7 @@ from pacjax.errors import RETRY, NoAgreementError
 from pacjax.families.base import Family
 from pacjax.families.guard import NUM_CHECKED
 from pacjax.families.table import family_of
+from pacjax.progress.clock import OutOfTimeError
 from pacjax.result import Result, result_of
 from pacjax.tracing import compiled, disk
 

@@ -13,7 +13,6 @@ from pacjax.bounds.checks import count, open_unit
 from pacjax.certificate.certify import Certificate
 from pacjax.certificate.making import Making, check_alone
 from pacjax.certificate.record import Draws, Record
-from pacjax.clock import OutOfTimeError
 from pacjax.data.arrays import check_lengths
 from pacjax.data.labels import check_labels, encode_labels
 from pacjax.data.options import clock_for
@@ -21,6 +20,7 @@ from pacjax.data.randomness import resample
 from pacjax.data.study import Features
 from pacjax.families.base import Classifiers
 from pacjax.families.table import restore
+from pacjax.progress.clock import OutOfTimeError
 from pacjax.report import diagnostics, html, plots, text
 from pacjax.storage import groups, saving
 from pacjax.storage.files import PathLike

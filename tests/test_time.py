@@ -13,12 +13,13 @@ import numpy as np
 import pytest
 
 import pacjax
-from pacjax import clock, devices, priors
+from pacjax import devices, priors
 from pacjax.data.randomness import RUNS
 from pacjax.engines import driver
 from pacjax.engines.anneal import stages
 from pacjax.engines.contract import Plan, Run, Target
 from pacjax.engines.polytope.direct import Polytope
+from pacjax.progress import clock
 
 X, Y, TEST = datasets.teacher(60, 3)
 

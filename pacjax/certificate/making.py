@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from pacjax import devices, progress
 from pacjax.certificate.certify import Certificate, Origin, certify
-from pacjax.clock import Clock
 from pacjax.engines import driver
 from pacjax.engines.contract import Run
+from pacjax.progress.clock import Clock
 
 # Time that is left goes into more runs: at most so many times, so many runs and so many bytes of
 # draws in all, and only while another seed would move the bound by that share of itself.

@@ -13,7 +13,7 @@ from typing import Any
 
 from pacjax.cli._arguments import make_parser
 from pacjax.cli._messages import explain
-from pacjax.clock import Clock
+from pacjax.progress.clock import Clock
 
 # What a shell reports for a process that the signal killed.
 _INTERRUPTED, _BROKEN_PIPE = 130, 141

@@ -12,11 +12,11 @@ import pacjax
 from pacjax.cli._arguments import PRIOR_NAMES
 from pacjax.cli._messages import with_flags
 from pacjax.cli._outputs import has_digits
-from pacjax.clock import Clock
 from pacjax.data.options import Options
 from pacjax.data.randomness import HOLDOUT, generator
 from pacjax.data.readers import read_table
 from pacjax.data.study import MANY_VALUES, split_rows
+from pacjax.progress.clock import Clock
 
 if TYPE_CHECKING:
     from pacjax import Comparison, Result

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pacjax.bounds.checks import closed_unit, count, number, open_unit, positive
-from pacjax.clock import NO_LIMIT, Clock
+from pacjax.progress.clock import NO_LIMIT, Clock
 
 
 def clock_for(max_seconds: float | None) -> Clock:

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from pacjax import devices
 from pacjax.bounds.events import Events
-from pacjax.clock import NO_LIMIT, Clock, OutOfTimeError
 from pacjax.data.options import Options
 from pacjax.data.randomness import RUNS, key
 from pacjax.engines import table
 from pacjax.engines.contract import Candidate, Engine, Goal, Plan, Problem, Run
 from pacjax.errors import NoAgreementError
 from pacjax.progress import in_time, track, worth_keeping
+from pacjax.progress.clock import NO_LIMIT, Clock, OutOfTimeError
 
 # The version space is kept until its bound is this many times that of a soft target.
 _PATIENCE = {"auto": 1.2, "best": 1.0}

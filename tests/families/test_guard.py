@@ -18,7 +18,7 @@ from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.model.guard import ModelGuard
 from pacjax.families.model.hypotheses import compile_model
 from pacjax.families.process.latent import Latent
-from pacjax.result import Making
+from pacjax.result import result_of
 
 X, Y, _ = datasets.teacher(40, 2)
 QUICK = {"method": "variational", "effort": 0.01}
@@ -69,13 +69,13 @@ def test_a_factor_of_another_covariance_is_caught(monkeypatch):
 
 
 def test_a_model_that_changes_during_the_call_is_caught(monkeypatch):
-    shift, result = [0.0], Making.result
+    shift = [0.0]
 
     def meddling(*args):
         shift[0] = 1.0
-        return result(*args)
+        return result_of(*args)
 
-    monkeypatch.setattr(Making, "result", meddling)
+    monkeypatch.setattr("pacjax.analysis.result_of", meddling)
     with pytest.raises(ValueError, match="changed during the call"):
         pacjax.analyze(lambda x: linear(x) + shift[0], X, Y, tolerance=0)
 

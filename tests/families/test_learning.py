@@ -50,17 +50,21 @@ def coin_flips(seed):
 
 
 def test_certified_rows_cannot_reach_the_prior():
+    def contents(tree):
+        return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree)]
+
     def prior_of(x, y):
         source = pacjax.analyze(memoriser, x, y, **QUICK)._making.origin
-        leaves = jax.tree.leaves(source.family.classifiers.hypotheses)
-        return [np.asarray(leaf).tobytes() for leaf in leaves], source.study.row_numbers
+        prior = source.family.classifiers.hypotheses
+        learned = prior.params, prior.centre, prior.scale
+        return contents(prior), contents(learned), source.study.row_numbers
 
     x, y = coin_flips(0)
-    first, certified = prior_of(x, y)
+    first, learned, certified = prior_of(x, y)
     x[certified], y[certified] = 100 * coin_flips(1)[0][certified], ~y[certified]
     assert prior_of(x, y)[0] == first
     y[np.setdiff1d(np.arange(200), certified)[0]] ^= True
-    assert all(a != b for a, b in zip(prior_of(x, y)[0], first, strict=True))
+    assert all(a != b for a, b in zip(prior_of(x, y)[1], learned, strict=True))
 
 
 @pytest.mark.parametrize("seed", range(3))

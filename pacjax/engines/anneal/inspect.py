@@ -10,13 +10,13 @@ import numpy as np
 from jax import Array
 
 from pacjax import devices
-from pacjax.clock import NO_LIMIT, Clock, timed
 from pacjax.data.arrays import padded
 from pacjax.data.randomness import PILOT, generator
 from pacjax.engines.anneal import frames
 from pacjax.engines.anneal.potential import Terrain, gaps_and_losses
 from pacjax.families.losses import check_loss_range
 from pacjax.families.model.hypotheses import check_finite
+from pacjax.progress.clock import NO_LIMIT, Clock, timed
 from pacjax.tracing.compiled import Shared
 
 # Draws: the fewest, for each direction of the basis, and for a second look.

@@ -6,10 +6,10 @@ import time
 import numpy as np
 
 from pacjax import devices
-from pacjax.clock import Clock
 from pacjax.engines.anneal.pilot import Pilot
 from pacjax.engines.anneal.work import NUM_DRAWS
 from pacjax.engines.contract import Problem
+from pacjax.progress.clock import Clock
 
 # A path is seldom done below this sharpness; with flat variables, below the second.
 _SHARP_ENOUGH, _FLAT_SHARP_ENOUGH = 30.0, 1.0

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pacjax import devices
-from pacjax.clock import Clock
 from pacjax.data.randomness import PILOT, generator
 from pacjax.engines.contract import Candidate, Engine, Forecast, Goal, Plan, Problem, Target
 from pacjax.families.model.family import ModelFamily
 from pacjax.families.process.family import ProcessFamily
+from pacjax.progress.clock import Clock
 
 if TYPE_CHECKING:
     from pacjax.engines.gaussian.design import Linear

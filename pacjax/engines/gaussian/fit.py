@@ -10,10 +10,10 @@ import numpy as np
 import optax
 
 from pacjax.bounds.events import Event, best_temperature
-from pacjax.clock import NO_LIMIT, Clock
 from pacjax.engines.gaussian.chunks import Spread, Sums
 from pacjax.engines.gaussian.design import Design
 from pacjax.engines.gaussian.posterior import Curvature, Posterior
+from pacjax.progress.clock import NO_LIMIT, Clock
 
 # The log loss's first sharpness, over a typical score; the factor to the next; and the most tried.
 _FIRST_SHARPNESS, _SHARPER, _MOST_RUNGS = 4.0, 3.0, 12

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from pacjax import devices
-from pacjax.clock import timed
 from pacjax.engines.contract import Run
 from pacjax.engines.gaussian.design import DRAWS_AT_ONCE, Design
 from pacjax.engines.gaussian.posterior import Posterior
 from pacjax.families.base import Family
+from pacjax.progress.clock import timed
 
 NUM_RUNS, _NUM_KEPT = 4, 12
 # At effort 1: the multiply-adds that all runs may spend on picking draws, and a run's most draws.

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from pacjax import devices
-from pacjax.clock import Clock, timed
 from pacjax.engines.gaussian.design import Linear, Loadings
 from pacjax.engines.gaussian.fit import Fitted
 from pacjax.engines.gaussian.picker import Space
@@ -21,6 +20,7 @@ from pacjax.families.process.induced import Inducing, independent
 from pacjax.families.process.induced_family import InducedFamily
 from pacjax.families.process.moments import Process
 from pacjax.priors.kernels import Kernel
+from pacjax.progress.clock import Clock, timed
 
 # Inducing points: a scout's; the usual number at effort 1, and more by the root of the rows; and
 # the most, in all and times the rows.

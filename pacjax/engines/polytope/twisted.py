@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from pacjax import devices
-from pacjax.clock import timed
 from pacjax.engines.contract import Candidate, Engine, Forecast, Goal, Plan, Problem
 from pacjax.engines.polytope import sampler
 from pacjax.engines.polytope.reweighting import run
 from pacjax.engines.polytope.search import NUM_KEPT, Trial, Trials
 from pacjax.families.process.family import ProcessFamily
 from pacjax.families.process.latent import Latent
+from pacjax.progress.clock import timed
 
 # Up to that many rows runs cost next to nothing, and more of them steady the standard error.
 _NUM_RUNS, _NUM_CHEAP_RUNS, _FEW_ROWS = 8, 24, 100

@@ -10,7 +10,6 @@ import numpy as np
 import optax
 from jax import Array
 
-from pacjax.clock import Clock, timed
 from pacjax.data.arrays import Rows, padded, padded_size
 from pacjax.families.losses import check_loss_range
 from pacjax.families.model.training.objective import (
@@ -22,6 +21,7 @@ from pacjax.families.model.training.objective import (
     Readings,
 )
 from pacjax.families.model.training.survey import FEWEST_CHUNKS, Workload
+from pacjax.progress.clock import Clock, timed
 from pacjax.tracing.compiled import Shared
 
 # One object, so that its compiled steps are shared by all analyses. Adam's bounds were no tighter,

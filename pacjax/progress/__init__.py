@@ -7,8 +7,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from pacjax.clock import NO_LIMIT, Clock
 from pacjax.devices import check_cancelled
+from pacjax.progress.clock import NO_LIMIT, Clock
 
 Tick = Callable[[], None]
 _QUIET_SECONDS = 2
