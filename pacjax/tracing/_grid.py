@@ -5,13 +5,14 @@ CPU takes two to three times as long over such a short axis.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from pacjax.tracing import internals
+from pacjax.tracing import internals, layers
 
 # Operations whose operands vmap would bring into line by moving the rows to the front.
 _ALIGNED = {"add", "sub", "mul", "div", "max", "min", "select_n", "gt", "ge", "lt", "le"}
@@ -24,10 +25,15 @@ class Value(NamedTuple):
     by_particle: bool = False
     by_row: bool = False
 
+    @property
+    def is_float(self) -> bool:
+        return jnp.issubdtype(jnp.result_type(self.array), jnp.floating)
+
     def spread(self, num_particles: int, num_rows: int) -> "Value":
         array = jnp.asarray(self.array)
         array = array if self.by_particle else array[None]
-        array = array if self.by_row else array[..., None]
+        if not self.by_row:
+            array = layers.repeated(array, num_rows) if self.is_float else array[..., None]
         shape = (num_particles, *array.shape[1:-1], num_rows)
         return Value(jnp.broadcast_to(array, shape), True, True)
 
@@ -51,6 +57,27 @@ def _swapped_dot(equation: Any, left: Any, right: Any) -> list[Any]:
     return [jnp.moveaxis(product, list(axes), list(range(num_shared, num_shared + num_left)))]
 
 
+def _layer(equation: Any, values: Sequence[Value]) -> Value | None:
+    """The product, if it is of a particle's weights and one vector for each row."""
+    (summed, shared), out = equation.params["dimension_numbers"], equation.outvars[0].aval
+    side = int(values[0].by_row)
+    weights, inputs = values[side], values[1 - side]
+    plain = all(value.is_float and value.array.dtype == out.dtype for value in values)
+    if shared[0] or weights.by_row or not (weights.by_particle and plain):
+        return None
+    first, count = int(inputs.by_particle), len(summed[0])
+    left = jnp.moveaxis(weights.array, [1 + axis for axis in summed[side]], range(-count, 0))
+    axes = [first + axis for axis in summed[1 - side]]
+    right = jnp.moveaxis(inputs.array, axes, range(first, first + count))
+    size, num_rows = math.prod(right.shape[first : first + count]), right.shape[-1]
+    if math.prod(right.shape[first + count : -1]) != 1:
+        return None
+    found = layers.product(
+        left.reshape(len(left), out.size, size), right.reshape(*right.shape[:first], size, num_rows)
+    )
+    return Value(found.reshape(len(left), *out.shape, num_rows), True, True)
+
+
 def evaluate(jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
     """``inputs`` must hold one value that varies by particle and one that varies by row."""
     num_particles = next(v.array.shape[0] for v in inputs if v.by_particle)
@@ -59,7 +86,11 @@ def evaluate(jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
     for equation in jaxpr.eqns:
         values, name = [known[v] for v in internals.operands(equation)], equation.primitive.name
         both = any(v.by_particle for v in values) and any(v.by_row for v in values)
-        if both and name == "dot_general" and len(values) == 2 and not values[1].by_row:
+        is_product = both and name == "dot_general" and len(values) == 2
+        if is_product and (layer := _layer(equation, values)):
+            known[equation.outvars[0]] = layer
+            continue
+        if is_product and not values[1].by_row:
             function: Callable[..., Any] = functools.partial(_swapped_dot, equation)
         else:
             function = internals.equation_function(equation, jaxpr)

@@ -16,10 +16,11 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 # XLA would split each small operation among threads, and hand some to a library that is slow to
-# start. With a thread of ours on every core already, that takes up to twice as long.
+# start. With a thread of ours on every core already, that takes up to twice as long. It would
+# also merge the products that `layers` keeps apart.
 _ONE_CORE = {
     "xla_cpu_experimental_ynn_fusion_type": "",
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner,dot-merger",
 }
 
 

@@ -141,7 +141,7 @@ def test_many_rows_in_few_dimensions(m, near, monkeypatch):
     direct = pacjax.analyze(LINEAR, x, y)
     assert direct.log_mass == pytest.approx(near, abs=2)
     monkeypatch.setattr("pacjax.engines.polytope.direct.Direct.pilot", lambda *_: None)
-    annealed = pacjax.analyze(LINEAR, x, y, effort=1.5).extend(4)
+    annealed = pacjax.analyze(LINEAR, x, y, effort=1.5).extend(8)
     assert abs(annealed.log_mass - direct.log_mass) < 3.5 * annealed.log_mass_se < 3
 
 

@@ -134,6 +134,19 @@ def bilinear(x):
     return jax.nn.log_softmax(jnp.einsum("ni,kij,nj->nk", x, w, jnp.sort(x)))
 
 
+def weights_first(x):
+    """Two summed axes, in another order on each side, and a readout of one."""
+    w = numpyro.sample("w", dist.Normal().expand([3, 5, 2]).to_event(3))
+    units = jnp.einsum("ikj,nji->kn", w, jnp.stack([x, x * x], axis=1))
+    return numpyro.sample("v", dist.Normal().expand([5]).to_event(1)) @ jnp.tanh(units)
+
+
+def learned_features(x):
+    """A layer whose inputs are the same for all particles, and yet have a gradient."""
+    features = jnp.tanh(x @ numpyro.param("mix", jnp.linspace(-1, 1, 18).reshape(3, 6)))
+    return features @ numpyro.sample("w", dist.Normal().expand([6]).to_event(1))
+
+
 @pytest.mark.parametrize(
     ("prior", "affine"),
     [
@@ -142,6 +155,8 @@ def bilinear(x):
         (horseshoe, False),
         (convolution, False),
         (bilinear, False),
+        (weights_first, False),
+        (learned_features, True),
     ],
 )
 @pytest.mark.slow
@@ -149,8 +164,14 @@ def test_all_pairs_equal_nested_vmaps(prior, affine):
     hypotheses = compile_model(prior, X).hypotheses
     z = np.random.default_rng(0).normal(size=(7, hypotheses.num_noise)).astype(np.float32)
     nested = jax.vmap(jax.vmap(hypotheses.score_row, (None, None, 0)), (None, 0, None))
-    ours, theirs = jax.jit(hypotheses.scores)(z, X), jax.jit(nested)(hypotheses.params, z, X)
-    np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
+
+    def with_gradients(scores):
+        values, back = jax.vjp(lambda params, z: scores(params, z, X), hypotheses.params, z)
+        return values, back(jnp.cos(jnp.arange(values.size)).reshape(values.shape))
+
+    both = jax.jit(lambda: [*map(with_gradients, (hypotheses.score_row.for_all_pairs, nested))])()
+    for ours, theirs in zip(*map(jax.tree.leaves, both), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
     assert hypotheses.score_row.is_affine(-2) == affine
 
 

@@ -16,6 +16,7 @@ _MAX_STEP = 1.5 / NUM_LEAPS
 _USUAL_FORCE, _MOST_FORCE = 0.9, 4
 # The weight of new forces against all earlier ones.
 _NEWS = 0.5
+# The directions of a partial basis that share their stiffness.
 _NEIGHBOURS = 9
 # A complete basis may be turned once there are this many forces for each direction. The share of
 # their correlations that both populations see must be at least this, and counts as at most that.

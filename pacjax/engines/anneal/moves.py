@@ -10,7 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pacjax.engines.anneal.potential import Agreement, Potential, Terrain, energy, evaluate, settled
+from pacjax.engines.anneal.potential import (
+    Agreement,
+    Potential,
+    Terrain,
+    energy,
+    evaluate,
+    raw_energy,
+    settled,
+)
 
 NUM_LEAPS = 4
 """Gradients in one Hamiltonian move."""
@@ -69,7 +77,8 @@ def gradient(terrain: Terrain, potential: Potential, smooth: Array, flat: Array)
     """Of the energy. It only steers proposals, so a non-finite entry may be dropped."""
 
     def total(smooth: Array) -> Array:
-        return energy(terrain, potential, evaluate(terrain, noise_at(terrain, smooth, flat))).sum()
+        fit = evaluate(terrain, noise_at(terrain, smooth, flat))
+        return raw_energy(terrain, potential, fit).sum()
 
     found = jax.grad(total)(settled(smooth))
     return jnp.where(jnp.isfinite(found), found, 0)

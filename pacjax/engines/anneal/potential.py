@@ -21,6 +21,7 @@ from pacjax.data.arrays import Rows, padded, padded_size, working_rows
 from pacjax.families.losses import Loss
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.model.hypotheses import Hypotheses
+from pacjax.tracing.layers import repeated, row_sums
 
 # A cap that no energy reaches, and whose inverse float32 still holds; and the least cap.
 NO_CAP, LEAST_CAP = 1e30, 1e-6
@@ -98,9 +99,10 @@ def gaps_and_losses(terrain: Terrain, z: Array) -> tuple[Array, Array]:
 def evaluate(terrain: Terrain, z: Array) -> Agreement:
     gaps, losses = gaps_and_losses(terrain, z)
     if terrain.scale_free is not None:
-        squares = jnp.where(terrain.walls, gaps * gaps, 0).sum(axis=(1, 2)) / terrain.walls.sum()
+        squares = row_sums(jnp.where(terrain.walls, gaps * gaps, 0)).sum(axis=1)
+        squares /= terrain.walls.sum()
         plain = (terrain.scale_free == 0) | (squares == 0)
-        gaps = gaps * jax.lax.rsqrt(jnp.where(plain, 1, squares))[:, None, None]
+        gaps = gaps * repeated(jax.lax.rsqrt(jnp.where(plain, 1, squares))[:, None], gaps.shape[2])
     # No sharpness would tell a tie from a narrow win, so it counts as an error of the usual size.
     return Agreement(jnp.where(gaps == 0, -1, gaps), losses.sum(axis=1))
 
@@ -109,15 +111,19 @@ def smooth_energy(terrain: Terrain, potential: Potential, gaps: Array) -> Array:
     depths = jax.nn.relu(potential.offset - potential.sharpness * settled(gaps))
     rows = jnp.where(terrain.walls, depths * depths, 0).sum(axis=1) / 2
     rows = jnp.where(rows > 2 * terrain.caps, 2 * terrain.caps, rows)
-    total = (rows * (1 - rows * (0.25 / terrain.caps))).sum(axis=1)
+    total = row_sums(rows * (1 - rows * (0.25 / terrain.caps)))
     return jnp.where(potential.strength > 0, potential.strength * total, 0)
+
+
+def raw_energy(terrain: Terrain, potential: Potential, fit: Agreement) -> Array:
+    over = fit.total_loss - terrain.limit
+    exact = jnp.where(over <= 0, 0, potential.excess) * jnp.where(over <= 0, 0, over)
+    return smooth_energy(terrain, potential, fit.gaps) + exact
 
 
 def energy(terrain: Terrain, potential: Potential, fit: Agreement) -> Array:
     """−ln φ for each particle; infinite where a score is NaN."""
-    over = fit.total_loss - terrain.limit
-    exact = jnp.where(over <= 0, 0, potential.excess) * jnp.where(over <= 0, 0, over)
-    total = smooth_energy(terrain, potential, fit.gaps) + exact
+    total = raw_energy(terrain, potential, fit)
     return jnp.where(jnp.isnan(total), jnp.inf, total)
 
 

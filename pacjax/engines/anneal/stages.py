@@ -15,7 +15,7 @@ from pacjax.engines.anneal.moves import Frame, Walkers
 from pacjax.engines.anneal.potential import Agreement, Potential, Terrain, energy, smooth_energy
 from pacjax.tracing.compiled import Shared
 
-MAX_STAGES = 12
+MAX_STAGES = 24
 """In one call. Ctrl-C, the clock and the progress bar wait for no more."""
 # The share of effective particles under which a stage resamples.
 _RESAMPLE_BELOW = 0.8
