@@ -49,14 +49,15 @@ _OTHERS = {
     "dynesty": peers.dynesty_nested,
     "SciPy logcdf": peers.scipy_logcdf,
 }
-# The settings for the first four are the best that benchmark_tuning.py found. Those for the small
-# linear tasks come from a like search. On the other two they are only cut down to fit the time.
+# The settings for the first four are the best that benchmark_tuning.py found, and those for the
+# small linear tasks come from a like search. Those for digits-mlp are the best of four, of which
+# two gave no estimate. For gp-1000 they are only cut down to fit the time.
 METHODS: dict[str, dict[str, Callable[[Task], peers.Estimator]]] = {
     "tanh": tuned(400, 1, 2, False, True, 8, 0.98, 0.8),
-    "relu": tuned(200, 1, 1, True, True, 8, 0.95, 0.8),
+    "relu": tuned(400, 1, 1, False, False, 32, 0.98, 0.65),
     "hierarchical": tuned(200, 1, 1, True, True, 16, 0.98, 0.8),
     "tree": tuned(1000, 10, 1, target_ess=0.95),
-    "digits-mlp": tuned(16, 1, 2, True, False, 16, 0.95, 0.8),
+    "digits-mlp": tuned(16, 1, 1, True, False, 32, 0.97, 0.8),
     "digits-3-8": tuned(num_moves=1, num_leapfrogs=8, target_ess=0.9) | _OTHERS,
     "orthant-200": tuned(num_moves=1, num_leapfrogs=8, target_ess=0.9, power=1) | _OTHERS,
     "gp-1000": tuned(num_particles=100, num_moves=1, target_ess=0.9),

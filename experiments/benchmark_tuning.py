@@ -28,9 +28,11 @@ def candidates(task: Task, rng: np.random.Generator) -> list[Settings]:
 
     found = []
     for _ in range(_NUM_COMPILED):
-        compiled = (pick(500, 1000, 2000, 4000), pick(1, 3, 10), 1, False, False)
-        if task.has_gradient:
-            compiled = (pick(50, 100, 200, 400), 1, pick(1, 2), pick(0, 1) > 0, pick(0, 1) > 0)
+        if not task.has_gradient:  # with fewer moves the particles collapse into clones
+            sizes = pick(250, 500, 1000), pick(10, 30), 1
+            found += [Settings(*sizes, target_ess=ess, num_threads=2) for ess in (0.5, 0.8, 0.9)]
+            continue
+        compiled = (pick(50, 100, 200, 400), 1, pick(1, 2), pick(0, 1) > 0, pick(0, 1) > 0)
         for _ in range(_NUM_EACH):
             rest = pick(4, 8, 16, 32), pick(0.8, 0.9, 0.95, 0.98), pick(0.65, 0.8, 0.9)
             found.append(Settings(*compiled, *rest, num_threads=2))

@@ -37,7 +37,7 @@ def test_its_scores_are_those_of_the_tree_that_its_sites_describe(depth):
 def test_the_mass_of_a_stump():
     """The root is split, on the one column, between the classes, with both leaves right."""
     x = np.random.default_rng(0).random((60, 1))
-    result = pacjax.analyze(priors.tree(1), x, x[:, 0] > 0.5, tolerance=0, effort=0.1)
+    result = pacjax.analyze(priors.tree(1), x, x[:, 0] > 0.5, tolerance=0, effort=0.6)
     study = result._making.origin.study
     ranks = np.linspace(0, 1, 33)
     quantiles, rows = np.quantile(study.reference, ranks), study.rows.x
