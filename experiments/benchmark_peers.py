@@ -23,7 +23,8 @@ from pacjax.tracing.internals import one_core_options
 Estimator = Callable[[int], float]
 
 _MAX_STEPS, _MAX_STAGES = 20_000, 3000
-_COLDEST = 1e8
+# The last inverse temperature. An energy that counts errors needs less, and would stall on more.
+_COLDEST, _COLDEST_FOR_COUNTS = 1e8, 20.0
 
 
 def _energy(task: Task, power: int, scale_free: bool) -> Callable[[Array], Array]:
@@ -81,7 +82,7 @@ def _stage(task: Task, fixed: Settings) -> Callable[..., Any]:
 
         kernel = blackjax.adaptive_tempered_smc.build_kernel(
             _log_prior,
-            lambda z: -_COLDEST * energy(z),
+            lambda z: -(_COLDEST if task.has_gradient else _COLDEST_FOR_COUNTS) * energy(z),
             move,
             blackjax.hmc.init if task.has_gradient else blackjax.rmh.init,
             blackjax.smc.resampling.systematic,

@@ -29,7 +29,7 @@ def candidates(task: Task, rng: np.random.Generator) -> list[Settings]:
     found = []
     for _ in range(_NUM_COMPILED):
         if not task.has_gradient:  # with fewer moves the particles collapse into clones
-            sizes = pick(250, 500, 1000), pick(10, 30), 1
+            sizes = pick(250, 500, 1000), pick(10, 30, 100), 1
             found += [Settings(*sizes, target_ess=ess, num_threads=2) for ess in (0.5, 0.8, 0.9)]
             continue
         compiled = (pick(50, 100, 200, 400), 1, pick(1, 2), pick(0, 1) > 0, pick(0, 1) > 0)

@@ -1,4 +1,4 @@
-"""How often log_mass ± 2 log_mass_se covers the exact answer, over many seeds."""
+"""Over many seeds: how often log_mass ± 2 log_mass_se covers the exact answer, and mean Ẑ/P."""
 
 import functools
 import math
@@ -22,6 +22,12 @@ def laplace_weights(x: Array) -> Array:
     return x @ numpyro.sample("w", dist.Laplace().expand([x.shape[1]]).to_event(1))
 
 
+def scaled_weights(x: Array) -> Array:
+    with numpyro.plate("columns", x.shape[1]):
+        scales = numpyro.sample("scales", dist.LogNormal(0, 1.5))
+        return x @ numpyro.sample("w", dist.Normal(0, scales))
+
+
 def brownian(s: Array, t: Array) -> Array:
     return np.minimum.outer(s, t)
 
@@ -40,6 +46,12 @@ CASES = {
         np.diff(np.eye(6), axis=0),
         np.ones(5),
         -math.lgamma(7),
+    ),
+    "10 ordered weights with a scale each (annealed)": (
+        scaled_weights,
+        np.diff(np.eye(10), axis=0),
+        np.ones(9),
+        -math.lgamma(11),
     ),
     "30 correlated rows (direct)": (
         pacjax.priors.linear(intercept=False),
@@ -70,6 +82,7 @@ def main() -> None:
             parts = [(name, effort, range(first, first + 20)) for first in range(0, 100, 20)]
             found = [experiment.step(str(p), functools.partial(measure, *p)) for p in parts]
             values, errors = np.concatenate(found).T
+            ratios = np.exp(values - truth)
             rows.append(
                 {
                     "case": name,
@@ -77,6 +90,8 @@ def main() -> None:
                     "covered": np.mean(np.abs(values - truth) <= 2 * errors),
                     "rms error": np.sqrt(np.mean((values - truth) ** 2)),
                     "mean stated error": errors.mean(),
+                    "mean Z/P": ratios.mean(),
+                    "its error": stats.sem(ratios),
                 }
             )
     experiment.show("coverage", rows)

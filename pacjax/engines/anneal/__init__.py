@@ -8,8 +8,9 @@ from typing import Any
 from pacjax import devices
 from pacjax.engines.anneal import pacing, work
 from pacjax.engines.anneal.potential import Terrain
+from pacjax.engines.anneal.route import Route
 from pacjax.engines.anneal.run import run
-from pacjax.engines.anneal.search import Route, Search
+from pacjax.engines.anneal.search import Search
 from pacjax.engines.contract import Candidate, Engine, Forecast, Goal, Plan
 
 # Past this variance of one run's ln Ẑ, the runs' spread no longer shows how far they are off.
