@@ -11,11 +11,10 @@ from jax import Array
 from numpyro.infer.mcmc import MCMCKernel
 
 from pacjax import devices
-from pacjax.engines.anneal import moves
+from pacjax.engines.anneal import jumps, moves
 from pacjax.engines.anneal.frames import Stiffness
 from pacjax.engines.anneal.inspect import inspect
 from pacjax.engines.anneal.potential import NO_CAP, Potential, Terrain, balanced_offset, evaluate
-from pacjax.engines.anneal.stages import num_jumps
 from pacjax.engines.anneal.work import num_particles
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.result import Result
@@ -156,9 +155,9 @@ class VersionSpaceKernel(MCMCKernel):
             walkers, chance, _ = moves.hamiltonian_move(
                 terrain, _INSIDE, self._steer, frame, walkers, *own
             )
-        if count := num_jumps(walkers.flat.shape[1]):
-            own = dice(2, (count, moves.NUM_REDRAWN, 1), (count, 3 + moves.NUM_REDRAWN, 1))
-            walkers = moves.jumps(terrain, _INSIDE, frame, walkers, *own)
+        if num_flat := walkers.flat.shape[1]:
+            blind = jumps.JumpDice(*dice(2, *jumps.JumpDice.shapes(1, num_flat)[:2]))
+            walkers = jumps.jump(terrain, _INSIDE, frame, walkers, blind)
         return walkers, chance[0]
 
     def _step(self, state: _Chain) -> _Chain:

@@ -120,6 +120,7 @@ def pictures(num_rows, seed):
 FORMAT_2_CASES = {
     "rbf": Case(priors.rbf(), thirds, 9),
     "numpy_kernel": Case(PRIORS["numpy_kernel"], thirds, 9, {"prior_fraction": 0.4}),
+    "tree": Case(priors.tree(2), thirds, 30),
     **{n: Case(priors.tables()[n], points, 24) for n in ("additive", "sparse", "smooth")},
     **{
         name: Case(priors.images((3, 4, 2))[name], pictures, 5, {"method": "variational"})

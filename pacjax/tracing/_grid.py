@@ -29,6 +29,11 @@ class Value(NamedTuple):
     def is_float(self) -> bool:
         return jnp.issubdtype(jnp.result_type(self.array), jnp.floating)
 
+    def stored(self) -> "Value":
+        """XLA would otherwise compute a particle's own values anew for each row."""
+        alone = self.by_particle != self.by_row
+        return self._replace(array=jax.lax.optimization_barrier(self.array)) if alone else self
+
     def spread(self, num_particles: int, num_rows: int) -> "Value":
         array = jnp.asarray(self.array)
         array = array if self.by_particle else array[None]
@@ -86,6 +91,8 @@ def evaluate(jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
     for equation in jaxpr.eqns:
         values, name = [known[v] for v in internals.operands(equation)], equation.primitive.name
         both = any(v.by_particle for v in values) and any(v.by_row for v in values)
+        if both:
+            values = [value.stored() for value in values]
         is_product = both and name == "dot_general" and len(values) == 2
         if is_product and (layer := _layer(equation, values)):
             known[equation.outvars[0]] = layer

@@ -25,6 +25,15 @@ def afresh() -> contextlib.AbstractContextManager[Any]:
     return _trace_number(next(_numbers))
 
 
+def uses_first(function: Callable[..., Any], *examples: Any) -> bool:
+    """Whether the first array among the arguments can reach an output."""
+    with afresh():
+        traced = jax.make_jaxpr(function)(*examples)
+    jaxpr = internals.opened(traced)
+    used = internals.pruned(jaxpr, [False] * len(jaxpr.invars))[1]
+    return used[len(internals.constants(traced))]
+
+
 def own_copy(value: Any) -> Any:
     """On a CPU even a JAX array may be a view of memory that the user can edit."""
     return value.copy() if is_key(value) else np.array(value)
@@ -69,12 +78,6 @@ class Program:
     @property
     def outputs(self) -> Any:
         return self.structure.outputs
-
-    def uses(self, argument: int) -> bool:
-        """Whether that array among the arguments can reach an output."""
-        jaxpr = self.structure.jaxpr
-        used = internals.pruned(jaxpr, [False] * len(jaxpr.invars))[1]
-        return used[len(self.constants) :][argument]
 
     def is_affine(self, argument: int) -> bool:
         return is_affine(self.structure.jaxpr, argument)

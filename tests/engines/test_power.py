@@ -22,7 +22,7 @@ from pacjax import priors
 from pacjax.certificate.ensemble import pooled_log_weights
 from pacjax.data.arrays import Rows
 from pacjax.data.randomness import RUNS, generator, key
-from pacjax.engines.anneal import Anneal, frames, moves, stages
+from pacjax.engines.anneal import Anneal, frames, jumps, moves, stages
 from pacjax.engines.anneal.potential import Potential, Terrain, energy, evaluate
 from pacjax.engines.anneal.run import run
 from pacjax.engines.contract import Goal
@@ -221,6 +221,39 @@ def test_hamiltonian_moves_keep_their_target(num_dims):
         for change in changes if len(changes) == 4 else [changes.sum(axis=0)]:
             assert abs(z_score(weights * change, 0)) < 5
     assert 0.5 < chance.mean() < 0.99
+
+
+@pytest.mark.parametrize("guided", [True, False])
+@pytest.mark.slow
+def test_jumps_keep_their_target(guided):
+    """The same, under a lopsided guide with empty bins, and for particles outside of its range."""
+    rng, size = np.random.default_rng(0), 40_000
+    model = ModelClassifiers(compile_model(hard_outputs, X).hypotheses)
+    terrain, potential = Terrain.of(model, rows_of((1, 1, 0))), Potential(1.0, 1.0, 0.5)
+    guide = jumps.histograms(rng.normal([1, -0.5], [0.5, 2], (50, 2)), np.full(50, 1 / 50))
+    guide = jumps.blend(guide, guide * (np.arange(guide.shape[1]) % 5 > 0), 1.0)
+    assert (guide.sum(axis=1) == 1).all() and not guide.all()
+    frame = frames.Stiffness.of_prior(np.zeros((0, 0), np.float32)).frame(1.0)
+    frame = frame._replace(guide=guide if guided else None)
+
+    @jax.jit
+    def move(z, dice):
+        def once(walkers, own):
+            return jumps.jump(terrain, potential, frame, walkers, own), None
+
+        fit = evaluate(terrain, z)
+        before = moves.Walkers(z[:, :0], z[:, :0], z, fit, energy(terrain, potential, fit))
+        return jnp.exp(-before.energy), jax.lax.scan(once, before, dice)[0].flat
+
+    normals, *others = ((3, *shape) for shape in jumps.JumpDice.shapes(size, 2))
+    dice = rng.standard_normal(normals, "f"), *(rng.random(shape, "f") for shape in others)
+    start = rng.standard_normal((size, 2), "f")
+    start[0] = 5, -5
+    weights, end = jax.device_get(move(start, jumps.JumpDice(*dice)))
+    for g in (np.sign, np.abs, lambda z: z, lambda z: np.floor(16 * z) % 5):
+        for change in (g(end) - g(start)).T:
+            assert abs(z_score(weights * change, 0)) < 5
+    assert np.isfinite(end).all() and (end != start).mean() > 0.8
 
 
 def trivariate_orthant(cov):

@@ -3,7 +3,6 @@
 Their random numbers come from the host, which makes them as fast and has nothing to compile.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -22,12 +21,8 @@ from pacjax.engines.anneal.potential import (
 
 NUM_LEAPS = 4
 """Gradients in one Hamiltonian move."""
-NUM_REDRAWN = 4
-"""The most flat variables that one jump changes."""
 # The share of the momentum that outlasts a move. With more, the heat of sharpening lingers.
 _KEPT = 0.78
-# The finest nudge of a flat variable is e to minus half of this.
-_NUDGE_RANGE = 10
 
 
 class Frame(NamedTuple):
@@ -42,6 +37,8 @@ class Frame(NamedTuple):
     transposed: Any
     """A copy of the basis. XLA would take nine times as long over a product with a view."""
     steps: Any
+    guide: Any = None
+    """For `jumps`: a histogram of each flat variable."""
 
     def variables(self, position: Array) -> Array:
         size, rank = self.basis.shape
@@ -84,7 +81,7 @@ def gradient(terrain: Terrain, potential: Potential, smooth: Array, flat: Array)
     return jnp.where(jnp.isfinite(found), found, 0)
 
 
-def _metropolis(old: Walkers, new: Walkers, log_ratio: Array, dice: Array) -> tuple[Walkers, Array]:
+def metropolis(old: Walkers, new: Walkers, log_ratio: Array, dice: Array) -> tuple[Walkers, Array]:
     log_ratio = log_ratio + (old.energy - new.energy)
     chance = jnp.where(jnp.isnan(log_ratio), 0, jnp.exp(jnp.minimum(log_ratio, 0)))
     accept = dice < chance
@@ -129,41 +126,4 @@ def hamiltonian_move(
     proposed = Walkers(end, final, walkers.flat, fit, energy(terrain, potential, fit))
     # A rejected particle turns back: with momentum that is kept, invariance needs it.
     refused = walkers._replace(momentum=-momentum)
-    return *_metropolis(refused, proposed, -change.sum(axis=1) / 2, dice[1]), force
-
-
-def _jump(
-    terrain: Terrain,
-    potential: Potential,
-    smooth: Array,
-    walkers: Walkers,
-    normals: Array,
-    dice: Array,
-) -> Walkers:
-    """Change a few flat variables: half of the jumps redraw them, and half nudge them."""
-    (coin, scale, count), places = dice[:3], dice[3:]
-    angle = jnp.pi / 2 * jnp.exp(jnp.minimum(_NUDGE_RANGE * (0.5 - scale[:, None]), 0))
-    flat, size = walkers.flat, walkers.flat.shape[1]
-    for k in range(NUM_REDRAWN):
-        # Each further variable joins half as often.
-        chosen = (jnp.floor(places[k] * size)[:, None] == jnp.arange(size)) & (
-            count[:, None] < 0.5**k
-        )
-        moved = jnp.cos(angle) * walkers.flat + jnp.sin(angle) * normals[k, :, None]
-        flat = jnp.where(chosen, moved, flat)
-    fit = evaluate(terrain, noise_at(terrain, smooth, flat))
-    proposed = walkers._replace(flat=flat, fit=fit, energy=energy(terrain, potential, fit))
-    return _metropolis(walkers, proposed, jnp.zeros_like(coin), coin)[0]
-
-
-def jumps(
-    terrain: Terrain,
-    potential: Potential,
-    frame: Frame,
-    walkers: Walkers,
-    normals: Array,
-    dice: Array,
-) -> Walkers:
-    """Each takes `NUM_REDRAWN` normals for each particle, and three more dice than that."""
-    jump = functools.partial(_jump, terrain, potential, frame.variables(walkers.position))
-    return jax.lax.scan(lambda at, own: (jump(at, *own), None), walkers, (normals, dice))[0]
+    return *metropolis(refused, proposed, -change.sum(axis=1) / 2, dice[1]), force

@@ -15,8 +15,9 @@ from scipy import special
 
 from pacjax import devices
 from pacjax.data.randomness import PILOT, generator
-from pacjax.engines.anneal import stages
+from pacjax.engines.anneal import jumps, stages
 from pacjax.engines.anneal.frames import Stiffness
+from pacjax.engines.anneal.moves import Frame
 from pacjax.engines.anneal.potential import Potential, Terrain, balanced_offset
 from pacjax.engines.anneal.run import Leg, turned
 from pacjax.engines.anneal.stages import Population, Survey
@@ -41,6 +42,8 @@ _HALFWAY = 4.0
 _FIRMNESS = 3.0
 # Sharpening is idle under this pressure.
 _IDLE = 1e-3
+# The weight of a leg's particles in the guide, against all earlier ones.
+_NEWS = 0.5
 # An island whose ln Ẑ falls this far behind is replaced by the other.
 _LAGGING = 3.0
 # In judging a leg's memory: the most that a particle's work counts for, and the most stages.
@@ -84,9 +87,11 @@ class Pilot:
         self._after_leg, self._paces = after_leg, list[float]()
         self._rngs = [generator(stream[0], PILOT, stream[1], i) for i in range(NUM_ISLANDS)]
         self._on_device, self._stiffness = jax.device_put(terrain), Stiffness.of_prior(basis)
-        self.is_flat = len(basis) < terrain.hypotheses.num_noise
+        num_flat = terrain.hypotheses.num_noise - len(basis)
+        self.is_flat = num_flat > 0
         self._step_size, self._log_masses = _FIRST_STEP_SIZE, np.zeros(NUM_ISLANDS)
-        self.frame = self._stiffness.frame(self._step_size)
+        self._guide = jumps.histograms(np.zeros((0, num_flat)), np.zeros(0))
+        self.frame = self._frame()
         self._islands = [stages.start(terrain, self.frame, size, [rng]) for rng in self._rngs]
         # Two islands that were one would agree on a basin's axes, however many others there are.
         self._apart, self._one_basin = True, terrain.hypotheses.score_row.is_affine(-2)
@@ -125,6 +130,12 @@ class Pilot:
 
     def mean(self, values: np.ndarray) -> float:
         return float(self.weights @ values)
+
+    def histograms(self) -> np.ndarray:
+        """Of the flat variables, as they are now."""
+        z, order = self.seen.z, self.terrain.order
+        z = z if order is None else z[:, np.argsort(order)]
+        return jumps.histograms(z[:, len(self.frame.basis) :], self.weights)
 
     def set_limit(self, limit: float) -> None:
         """While there is no excess, the limit has changed no energy, and so may change."""
@@ -193,6 +204,9 @@ class Pilot:
             done = share
             yield
 
+    def _frame(self) -> Frame:
+        return self._stiffness.frame(self._step_size)._replace(guide=self._guide)
+
     def _step(self, toward: Callable[[float], Potential], stride: float, most: float) -> float:
         """Take a leg of about this stride, and return the next one.
 
@@ -207,7 +221,7 @@ class Pilot:
                 break
             stride /= 2 * trial.length / _LENGTH if too_long else 1
             self._step_size /= 2 if stuck else 1
-            self.frame = self._stiffness.frame(self._step_size)
+            self.frame = self._frame()
         self._before, self.potential = (self.seen, self.weights), leg.end
         self._keep(trial)
         growth = math.exp(max(_GAIN * (trial.acceptance - wanted), -0.7))
@@ -215,7 +229,8 @@ class Pilot:
         self._stiffness = self._stiffness.updated(trial.forces)
         if self._one_basin or self._apart:
             self._stiffness = self._stiffness.turned()
-        self.frame = self._stiffness.frame(self._step_size)
+        self._guide = jumps.blend(self._guide, self.histograms(), _NEWS)
+        self.frame = self._frame()
         self._islands = [turned(i, leg.frame.basis, self.frame.basis) for i in self._islands]
         # The counted runs get the steps that this leg turned out to need.
         self.legs.append(leg._replace(frame=self.frame))

@@ -104,7 +104,7 @@ def evaluate(terrain: Terrain, z: Array) -> Agreement:
         plain = (terrain.scale_free == 0) | (squares == 0)
         gaps = gaps * repeated(jax.lax.rsqrt(jnp.where(plain, 1, squares))[:, None], gaps.shape[2])
     # No sharpness would tell a tie from a narrow win, so it counts as an error of the usual size.
-    return Agreement(jnp.where(gaps == 0, -1, gaps), losses.sum(axis=1))
+    return Agreement(jnp.where(gaps == 0, -1, gaps), row_sums(losses))
 
 
 def smooth_energy(terrain: Terrain, potential: Potential, gaps: Array) -> Array:

@@ -77,7 +77,7 @@ def run(schedule: Schedule, keys: Sequence[Key], tick: Tick) -> list[Run]:
             for path, count in leg.calls():
                 dice = stages.roll(population.walkers, count, rngs)
                 population, log, survey = advance(
-                    terrain, Frame._make([*bases, frame.steps]), path, count, population, dice
+                    terrain, Frame._make([*bases, *frame[2:]]), path, count, population, dice
                 )
                 gain += np.asarray(log.gains, np.float64).sum(axis=-1)
                 tick()

@@ -10,7 +10,7 @@ from jax import Array
 from jax.scipy.special import logsumexp
 
 from pacjax.data.randomness import resample
-from pacjax.engines.anneal import moves
+from pacjax.engines.anneal import jumps, moves
 from pacjax.engines.anneal.moves import Frame, Walkers
 from pacjax.engines.anneal.potential import Agreement, Potential, Terrain, energy, smooth_energy
 from pacjax.tracing.compiled import Shared
@@ -19,7 +19,6 @@ MAX_STAGES = 24
 """In one call. Ctrl-C, the clock and the progress bar wait for no more."""
 # The share of effective particles under which a stage resamples.
 _RESAMPLE_BELOW = 0.8
-_MAX_JUMPS = 16
 
 
 class Population(NamedTuple):
@@ -33,8 +32,7 @@ class Dice(NamedTuple):
 
     normals: Any
     uniforms: Any
-    jump_normals: Any
-    jump_uniforms: Any
+    for_jumps: jumps.JumpDice
 
 
 class Log(NamedTuple):
@@ -61,11 +59,6 @@ class Survey(NamedTuple):
     """The derivative of the energy by ln sharpness: positive if smaller scores would pay."""
     log_size: Any
     """ln of the mean absolute gap."""
-
-
-def num_jumps(num_flat: int) -> int:
-    """In each stage."""
-    return min(max(num_flat // 2, 2), _MAX_JUMPS) if num_flat else 0
 
 
 def _drawn(
@@ -96,10 +89,10 @@ def start(
 def roll(walkers: Walkers, count: int, rngs: Sequence[np.random.Generator]) -> Dice:
     """For that many stages."""
     (size, width), dtype = walkers.position.shape[-2:], walkers.position.dtype
-    jumps, redrawn = num_jumps(walkers.flat.shape[-1]), moves.NUM_REDRAWN
-    shapes = (size, width), (3, size), (jumps, redrawn, size), (jumps, 3 + redrawn, size)
-    kinds = zip(shapes, ("standard_normal", "random") * 2, strict=True)
-    return Dice(*(_drawn(rngs, (MAX_STAGES, *shape), dtype, kind, count) for shape, kind in kinds))
+    shapes = (size, width), (3, size), *jumps.JumpDice.shapes(size, walkers.flat.shape[-1])
+    kinds = zip(shapes, [*("standard_normal", "random") * 2, "random"], strict=True)
+    drawn = [_drawn(rngs, (MAX_STAGES, *shape), dtype, kind, count) for shape, kind in kinds]
+    return Dice(drawn[0], drawn[1], jumps.JumpDice(*drawn[2:]))
 
 
 def _resample(population: Population, work: Array, offset: Array) -> tuple[Population, Array]:
@@ -154,7 +147,7 @@ def _advance(
 
     def stage(i: Array, carry: tuple[Population, Log]) -> tuple[Population, Log]:
         potential, steer = (Potential(*values) for values in path[i])
-        normals, uniforms, *for_jumps = (part[i] for part in dice)
+        normals, uniforms, for_jumps = jax.tree.map(lambda part: part[i], dice)
         (walkers, log_weights), gain, lost, works = _reweight(
             terrain, potential, carry[0], uniforms[2, 0]
         )
@@ -164,7 +157,7 @@ def _advance(
                 terrain, potential, steer, frame, walkers, normals, uniforms
             )
         if walkers.flat.shape[1]:
-            walkers = moves.jumps(terrain, potential, frame, walkers, *for_jumps)
+            walkers = jumps.jump(terrain, potential, frame, walkers, for_jumps)
         entries = Log(gain, lost, works, chances, forces)
         log = jax.tree.map(lambda part, entry: part.at[i].set(entry), carry[1], entries)
         return Population(walkers, log_weights), log

@@ -10,12 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from pacjax.engines.anneal import frames
+from pacjax.engines.anneal import frames, jumps
 from pacjax.engines.anneal.moves import NUM_LEAPS
 from pacjax.engines.anneal.pilot import Pilot
 from pacjax.engines.anneal.potential import Terrain
 from pacjax.engines.anneal.run import Leg, Schedule
-from pacjax.engines.anneal.stages import num_jumps
 
 # Work is counted in multiply-adds, with other operations at what they cost beside those: for each
 # value of the widest layer, each score, each particle, each variable, and each variable in a loop.
@@ -52,6 +51,8 @@ _FEWEST_PARTICLES, _MOST_PARTICLES, _CROWD = 4, 256, 4
 _FEWEST_RUNS, _MOST_RUNS, _RUN_VARIANCE = 4, 12, 0.2
 # The least length that a leg is credited with, and the legs over which its figures are smoothed.
 _SHORTEST_LEG, _WINDOW = 0.15, np.array([1, 2, 1]) / 4
+# The share of each leg's guide that comes from the end of the path.
+_HINDSIGHT = 0.4
 # At the end: the draws that a run keeps, the fewest passes, and their least share of the stages.
 NUM_DRAWS, _FEWEST_PASSES, _FINAL_SHARE = 128, 4, 0.06
 
@@ -90,11 +91,11 @@ class Work(NamedTuple):
         num_flat, size = terrain.hypotheses.num_noise - num_smooth, num_particles(terrain)
         if has_limit or not num_smooth:
             size = min(_CROWD * size, _MOST_PARTICLES)
-        gradients = (NUM_LEAPS + _FORWARD) * bool(num_smooth) + _JUMP * num_jumps(num_flat)
+        gradients = (NUM_LEAPS + _FORWARD) * bool(num_smooth) + _JUMP * jumps.num_jumps(num_flat)
         cost = size * gradients * _gradient_cost(terrain) + _PER_STAGE
         if _is_linear(terrain) and terrain.loss is None:
             return cls(size, _LINEAR_PILOT_STAGES, cost, _LINEAR_HIDDEN)
-        slowness = max(num_flat / (2 * num_jumps(num_flat)), 1) if num_flat else 1
+        slowness = max(num_flat / (2 * jumps.num_jumps(num_flat)), 1) if num_flat else 1
         stages, hidden = (_PILOT_STAGES, _HIDDEN) if num_smooth else (_FLAT_STAGES, _FLAT_HIDDEN)
         return cls(size, round(stages * slowness), cost, hidden)
 
@@ -149,7 +150,11 @@ class Spacing(NamedTuple):
         # A leg is as long as one reweighting can bear, so no effort is too low to give it a stage.
         *counts, each = (max(round(count), 1) for count in wanted)
         legs = [leg._replace(num_stages=n) for leg, n in zip(pilot.legs, counts, strict=True)]
-        here = pilot.potential
+        # A basin that the pilot found late is worth proposing while particles can still reach it.
+        here, last = pilot.potential, pilot.histograms()
+        for number, leg in enumerate(legs):
+            guide = jumps.blend(leg.frame.guide, last, _HINDSIGHT)
+            legs[number] = leg._replace(frame=leg.frame._replace(guide=guide))
         legs += [Leg(here, here, pilot.steer, pilot.frame, each)] * self.num_passes
         sizes = self.num_passes, price, work.num_particles, NUM_DRAWS
         return Schedule(pilot.terrain, (Leg.first(legs[0].frame), *legs), *sizes)

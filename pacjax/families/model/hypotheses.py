@@ -16,7 +16,7 @@ from numpyro.distributions import constraints
 from pacjax.data.arrays import evenly_spaced
 from pacjax.families.model.trace import Model, likelihood_site, run_model
 from pacjax.families.model.whitening.rules import Limit, Noise
-from pacjax.tracing.program import Program, afresh, own_copy
+from pacjax.tracing.program import Program, afresh, own_copy, uses_first
 
 _NUM_PROBE_ROWS = 7
 
@@ -179,7 +179,7 @@ def _check_key_unused(model: Model, likelihood: str | None, examples: tuple[Any,
         done = run_model(model, rows, noise, params, likelihood, key)
         return done.returned, [s["value"] for s in done.sites.values() if s["type"] == "sample"]
 
-    if Program.of(outputs, jax.eval_shape(jax.random.key, 0), *examples).uses(0):
+    if uses_first(outputs, jax.eval_shape(jax.random.key, 0), *examples):
         raise ValueError(
             "The model draws random numbers that are not sample sites: under handlers.block, or "
             "from numpyro.prng_key(), as dropout does. They would be missing from the prior and "
