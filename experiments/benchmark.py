@@ -56,7 +56,7 @@ METHODS: dict[str, dict[str, Callable[[Task], peers.Estimator]]] = {
     "tanh": tuned(400, 1, 2, False, True, 8, 0.98, 0.8),
     "relu": tuned(400, 1, 1, False, False, 32, 0.98, 0.65),
     "hierarchical": tuned(200, 1, 1, True, True, 16, 0.98, 0.8),
-    "tree": tuned(1000, 10, 1, target_ess=0.95),
+    "tree": tuned(500, 100, 1, target_ess=0.8),
     "digits-mlp": tuned(16, 1, 1, True, False, 32, 0.97, 0.8),
     "digits-3-8": tuned(num_moves=1, num_leapfrogs=8, target_ess=0.9) | _OTHERS,
     "orthant-200": tuned(num_moves=1, num_leapfrogs=8, target_ess=0.9, power=1) | _OTHERS,

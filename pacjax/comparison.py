@@ -13,7 +13,7 @@ from pacjax.analysis import analyze_study, study_for
 from pacjax.certificate.record import estimates_mass
 from pacjax.data.options import Options, clock_for
 from pacjax.data.study import Study
-from pacjax.progress import keeping, worth_keeping
+from pacjax.progress.bar import keeping, worth_keeping
 from pacjax.report import html, plots, text
 from pacjax.result import Result
 

@@ -7,10 +7,11 @@ import math
 import time
 from typing import Any, NamedTuple
 
-from pacjax import devices, progress
+from pacjax import devices
 from pacjax.certificate.certify import Certificate, Origin, certify
 from pacjax.engines import driver
 from pacjax.engines.contract import Run
+from pacjax.progress import bar
 from pacjax.progress.clock import Clock
 
 # Time that is left goes into more runs: at most so many times, so many runs and so many bytes of
@@ -58,7 +59,7 @@ class Making(NamedTuple):
     ) -> tuple["Making", Certificate | None]:
         """With that many more runs; under a clock, as many as it allows. None if all are dead."""
         making, runs = self._replace(interrupted=False), list(self.runs)
-        with progress.keeping():
+        with bar.keeping():
             try:
                 for _ in range(_MAX_TOP_UPS):
                     making, found = making._with(runs, num_runs, show, clock)

@@ -31,7 +31,7 @@ def _exit_on_interrupt() -> Iterator[None]:
 
     def leave(*_: Any) -> None:
         nonlocal first
-        progress = sys.modules.get("pacjax.progress")
+        progress = sys.modules.get("pacjax.progress.bar")
         if first and (keep := getattr(progress, "worth_keeping", None)) and keep.is_set():
             first = False
             raise KeyboardInterrupt

@@ -21,7 +21,7 @@ from pacjax.errors import RETRY
 from pacjax.families.base import Family
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.process.latent import Latent
-from pacjax.progress import Tick
+from pacjax.progress.bar import Tick
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from pacjax.data.randomness import RUNS, key
 from pacjax.engines import table
 from pacjax.engines.contract import Candidate, Engine, Goal, Plan, Problem, Run
 from pacjax.errors import NoAgreementError
-from pacjax.progress import in_time, track, worth_keeping
+from pacjax.progress.bar import in_time, track, worth_keeping
 from pacjax.progress.clock import NO_LIMIT, Clock, OutOfTimeError
 
 # The version space is kept until its bound is this many times that of a soft target.

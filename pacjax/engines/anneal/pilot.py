@@ -21,7 +21,7 @@ from pacjax.engines.anneal.moves import Frame
 from pacjax.engines.anneal.potential import Potential, Terrain, balanced_offset
 from pacjax.engines.anneal.run import Leg, turned
 from pacjax.engines.anneal.stages import Population, Survey
-from pacjax.progress import Tick
+from pacjax.progress.bar import Tick
 
 NUM_ISLANDS = 2
 _MAX_LEGS = 1500

@@ -14,7 +14,7 @@ from pacjax.engines.anneal.moves import Frame
 from pacjax.engines.anneal.potential import Potential, Terrain
 from pacjax.engines.anneal.stages import MAX_STAGES, Population
 from pacjax.engines.contract import Run
-from pacjax.progress import Tick
+from pacjax.progress.bar import Tick
 
 
 class Leg(NamedTuple):

@@ -18,7 +18,7 @@ from pacjax.engines.anneal.potential import LEAST_CAP, Terrain
 from pacjax.engines.anneal.route import ARRIVED_ESS, Route
 from pacjax.engines.anneal.work import Work, num_particles
 from pacjax.engines.contract import Glimpse, Goal, Target
-from pacjax.progress import Tick
+from pacjax.progress.bar import Tick
 
 # Past this price for a unit of loss, a set that is still not reached is given up.
 _MAX_EXCESS = 1e7

@@ -19,7 +19,7 @@ from pacjax.engines.gaussian.chunks import Chunk, Spread, Sums
 from pacjax.engines.gaussian.posterior import Curvature, Posterior
 from pacjax.engines.gaussian.readings import Contrasts, as_leads, rivals
 from pacjax.families.losses import Loss, check_loss_range
-from pacjax.progress import Tick
+from pacjax.progress.bar import Tick
 
 # A chunk's rows, and the values that it may hold; so that few sizes are ever compiled, the number
 # of directions is a power of two from the first of these, and past the second a multiple of it.

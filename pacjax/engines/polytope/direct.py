@@ -20,7 +20,7 @@ from pacjax.engines.polytope import sampler
 from pacjax.engines.polytope.walls import Cuts, Walls
 from pacjax.families.model.hypotheses import Hypotheses
 from pacjax.families.process.ep import Sites
-from pacjax.progress import Tick
+from pacjax.progress.bar import Tick
 from pacjax.tracing.compiled import Shared
 
 # Runs cost nothing to start, and many of them steady the standard error.

@@ -16,7 +16,7 @@ from pacjax.engines.polytope import sampler
 from pacjax.families.process.ep import Sites
 from pacjax.families.process.latent import Latent
 from pacjax.families.process.matrices import cholesky, row_scales
-from pacjax.progress import Tick
+from pacjax.progress.bar import Tick
 
 _RESAMPLE_BELOW = 0.5
 

@@ -15,7 +15,7 @@ from pacjax.data.randomness import resample
 from pacjax.devices import spans
 from pacjax.families.process.ep import Signs, Sites
 from pacjax.families.process.matrices import cholesky, submatrix
-from pacjax.progress import Tick
+from pacjax.progress.bar import Tick
 
 # Coordinates that share one large matrix product, and that share one look at the weights.
 _BLOCK, _STRIDE = 256, 16

@@ -15,7 +15,7 @@ from pacjax.engines.contract import Glimpse, Goal, Target
 from pacjax.engines.polytope.reweighting import Prepared, Recipe, prepare, run
 from pacjax.families.process.ep import Propagation, Sites, tilt
 from pacjax.families.process.latent import Latent
-from pacjax.progress import Tick
+from pacjax.progress.bar import Tick
 
 _MAX_SWEEPS, _MAX_ATTEMPTS, _FEWEST_AIMED = 30, 4, 0.1
 _NUM_RUNS, _NUM_PARTICLES, NUM_KEPT = 4, 256, 64

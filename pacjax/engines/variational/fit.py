@@ -15,7 +15,7 @@ from pacjax.engines.variational.grid import Grid
 from pacjax.families.model.training.loop import Trainer
 from pacjax.families.model.training.objective import LOG_LOSS, Controls, Fit, Objective
 from pacjax.families.model.training.survey import size_up, survey
-from pacjax.progress import track
+from pacjax.progress.bar import track
 
 # Shares of the work: the surrogate has become a step, and the prior is put on its grid.
 _WARM_UNTIL = 0.3

@@ -19,7 +19,7 @@ from pacjax.families.model.hypotheses import Compiled, Hypotheses
 from pacjax.families.model.training.loop import Trainer
 from pacjax.families.model.training.objective import LOG_LOSS, Controls, Fit, Objective
 from pacjax.families.model.training.survey import Workload, size_up, survey
-from pacjax.progress import Tick, track
+from pacjax.progress.bar import Tick, track
 
 # The fit starts near one draw from the model, since a network's symmetry must be broken.
 _FIRST_MEAN, _FIRST_SD = 0.5, 0.1

@@ -22,7 +22,7 @@ from pacjax.families.process.ep import Propagation, Signs, Sites
 from pacjax.families.process.matrices import cholesky, factorise, row_scales
 from pacjax.families.process.moments import Process
 from pacjax.priors.process import Anchors, GaussianProcess
-from pacjax.progress import track
+from pacjax.progress.bar import track
 
 # The most rows that fit the hyperparameters, and that the prior is then conditioned on.
 _MAX_FIT_ROWS, _MAX_ANCHORS = 500, 4000

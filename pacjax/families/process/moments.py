@@ -11,7 +11,7 @@ from pacjax.data.arrays import as_traced, evenly_spaced
 from pacjax.devices import spans
 from pacjax.families.process.matrices import check_symmetric
 from pacjax.priors.process import GaussianProcess
-from pacjax.progress import track
+from pacjax.progress.bar import track
 
 # Rows: that show the kernel its input; whose variances take one call; that one thread fills.
 _NUM_EXAMPLES, _DIAGONAL_TILE, _STRIPE = 32, 128, 512
