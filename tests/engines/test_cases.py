@@ -244,6 +244,23 @@ def test_a_random_scale_of_the_scores_changes_no_mass(law):
     check(all_positive(np.diff(np.eye(20), axis=0), prior, tolerance=0), -42.3356, 0.3)
 
 
+@pytest.mark.parametrize(
+    ("law", "seeds"),
+    [(dist.HalfCauchy(), [0, 11]), (dist.LogNormal(0, 1.5).expand([10]).to_event(1), [0, 1])],
+    ids=["one scale", "a scale each"],
+)
+def test_gaps_are_divided_by_their_size_only_where_that_helps(law, seeds):
+    """The wrong choice states errors of 0.5 and 0.2, and is 2 nats short on the first."""
+
+    def prior(x):
+        w = numpyro.sample("w", dist.Normal().expand([10]).to_event(1))
+        return x @ (w * numpyro.sample("scale", law))
+
+    for seed in seeds:
+        result = all_positive(np.diff(np.eye(10), axis=0), prior, tolerance=0, seed=seed)
+        check(result, -math.lgamma(11), known_to=0.05)
+
+
 def test_the_starved_annealer_is_unbiased_and_its_errors_cover(monkeypatch):
     """With a stage for each leg. Of 40 intervals that cover 95%, under 34 do once in 300 times."""
     monkeypatch.setattr("pacjax.engines.polytope.direct.Direct.pilot", lambda *_: None)

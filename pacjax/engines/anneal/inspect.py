@@ -25,6 +25,8 @@ _FEWEST_DRAWS, _DRAWS_EACH, _FEW_DRAWS = 256, 6, 64
 _FEWEST_LOOKS, _AMPLE_LOOKS = 350, 3000
 # The deviation of ln spread past which gaps may be divided by their size, given that many rows.
 _UNEVEN, _FEWEST_ROWS = 0.4, 6
+# That must also cut the deviation of a typical gap's ln size to this share.
+_STEADIER = 0.7
 # A row's scale is at most this many times the usual one.
 _MOST_SCALE = 1e3
 
@@ -100,6 +102,7 @@ def inspect(terrain: Terrain, batch: int, seed: int, clock: Clock = NO_LIMIT) ->
 
     scales = _scales(seen.sizes)
     uneven = costs is not None and smooth.any() and _is_uneven(seen, terrain)
+    uneven = uneven and _share_a_scale(seen.sizes * scales)
     order = np.argsort(np.argsort(~smooth, kind="stable")).astype(np.int32)
     terrain = dataclasses.replace(
         terrain,
@@ -134,6 +137,14 @@ def _is_uneven(seen: _Seen, terrain: Terrain) -> bool:
         scores *= np.where(seen.wrong, -1, 1) * (2 * terrain.rows.index[:m] - 1)
     spreads = scores.std(axis=1)
     return bool((spreads > 0).sum() > 1 and np.log(spreads[spreads > 0]).std() > _UNEVEN)
+
+
+def _share_a_scale(sizes: np.ndarray) -> bool:
+    """Not if a few rows, other ones in each draw, decide its size: the rest would be dwarfed."""
+    norms = np.linalg.norm(sizes, axis=1)
+    shares = np.maximum(sizes[norms > 0] / norms[norms > 0, None], _MOST_SCALE**-2)
+    typical = np.log(shares).mean(axis=1)
+    return bool(typical.std() < _STEADIER * (typical + np.log(norms[norms > 0])).std())
 
 
 def _scales(sizes: np.ndarray) -> np.ndarray:

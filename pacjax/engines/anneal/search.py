@@ -60,11 +60,14 @@ class Search:
             if self._undecided:
                 self._toward_zero(1.0)
             route = self._toward_set(goal.limit)
-            bound = self._soft_bound(route.pilot)
         else:
             route = Route(Target.within(0), self._toward_zero(goal.patience))
-            bound = self.events.hard_bound(route.pilot.kl)
-        return route, bound if route.is_final or route.pilot.can_jump(math.inf) else math.inf
+        pilot = route.pilot
+        if not (route.is_final or pilot.can_jump(math.inf)):
+            return route, math.inf
+        return route, self._soft_bound(pilot) if goal.limit else self.events.hard_bound(
+            pilot.set_kl
+        )
 
     def gain(self, route: Route) -> float:
         """The share of the bound that one nat of KL is. A set's mass is wanted for itself too."""
@@ -80,7 +83,7 @@ class Search:
     def _hard_bound(self, pilot: Pilot) -> float:
         """Only for comparing pilots, so at any δ that has been set aside."""
         event = max(self.events, key=lambda event: event.delta)
-        return event.certificate(0.0, pilot.kl)
+        return event.certificate(0.0, pilot.set_kl)
 
     def _soft_bound(self, pilot: Pilot) -> float:
         return self.events.soft_bound(pilot.mean(pilot.seen.total_loss), pilot.kl)
