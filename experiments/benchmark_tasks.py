@@ -159,9 +159,9 @@ class Entry(NamedTuple):
 
 
 TASKS = {
-    "tanh": Entry(moons, 100, reference_effort=16),
-    "relu": Entry(relu, 100, reference_effort=16),
-    "hierarchical": Entry(hierarchical, 100, reference_effort=16),
+    "tanh": Entry(moons, 100, reference_effort=60),
+    "relu": Entry(relu, 100, reference_effort=60),
+    "hierarchical": Entry(hierarchical, 100, reference_effort=60),
     "tree": Entry(tree, 100, exact=_tree_mass()),
     "digits-mlp": Entry(digits_mlp, 200, reference_effort=15),
     "digits-3-8": Entry(digits_3_8, 25, reference_effort=40),

@@ -1,7 +1,8 @@
 """Search for BlackJAX's best settings on the benchmark's small non-linear tasks.
 
 Random settings get a few seconds each, and the better ones ever more, on seeds that the benchmark
-does not use. The measure is the benchmark's: mean squared error times seconds.
+does not use. The measure is the benchmark's: mean squared error times seconds. Settings are ranked
+by an upper limit on it, or a slow one would win by luck on its few seeds.
 """
 
 import functools
@@ -13,13 +14,14 @@ import numpy as np
 from benchmark import truth_of
 from benchmark_peers import Settings, blackjax_smc
 from benchmark_tasks import TASKS, Task
+from scipy import stats
 
 _TUNED = ("tanh", "relu", "hierarchical", "tree")
 # Each choice of the compiled settings is tried with this many choices of the others.
 _NUM_COMPILED, _NUM_EACH = 12, 3
 # In each round: the settings that go on, and the seconds for each.
-_ROUNDS = ((36, 1.5), (10, 5.0), (3, 12.0))
-_FIRST_SEED, _FEWEST_SEEDS = 10_000, 3
+_ROUNDS = ((36, 1.5), (10, 8.0), (4, 25.0))
+_FIRST_SEED, _FEWEST_SEEDS = 10_000, 2
 
 
 def candidates(task: Task, rng: np.random.Generator) -> list[Settings]:
@@ -47,6 +49,10 @@ def search(name: str, truth: float) -> list[dict[str, object]]:
         errors, seconds = np.transpose(seen[settings] or [(math.inf, 1)])
         return float(np.mean(errors**2) * seconds.mean())
 
+    def at_worst(settings: Settings) -> float:
+        count = max(len(seen[settings]), 1)
+        return cost(settings) * count / stats.chi2.ppf(0.1, count)
+
     best = list(seen)
     for count, limit in _ROUNDS:
         for settings in (best := best[:count]):
@@ -56,7 +62,7 @@ def search(name: str, truth: float) -> list[dict[str, object]]:
             end = time.perf_counter() + limit
             while (began := time.perf_counter()) < end or len(own) < _FEWEST_SEEDS:
                 own.append((estimate(_FIRST_SEED + len(own)) - truth, time.perf_counter() - began))
-        best.sort(key=cost)
+        best.sort(key=at_worst)
     return [one._asdict() | {"seeds": len(seen[one]), "cost": cost(one)} for one in best]
 
 
