@@ -72,8 +72,11 @@ FAULTS = {
         "momentum=momentum",
         "engines/test_power.py",
     ),
-    "a guided jump forgets its guide": Fault(
-        "engines/anneal/jumps.py", "/ 2 - logs,", "/ 2 - 0 * logs,", "engines/test_power.py"
+    "a jump favours one of its two guides": Fault(
+        "engines/anneal/jumps.py",
+        "side[:, None] < 0.5",
+        "side[:, None] < 0.6",
+        "engines/test_power.py",
     ),
     "the annealer's passes each get all of the mass": Fault(
         "engines/anneal/run.py", " - math.log(schedule.num_passes)", "", "engines/test_power.py"

@@ -226,7 +226,7 @@ def test_hamiltonian_moves_keep_their_target(num_dims):
 @pytest.mark.parametrize("guided", [True, False])
 @pytest.mark.slow
 def test_jumps_keep_their_target(guided):
-    """The same, under a lopsided guide with empty bins, and for particles outside of its range."""
+    """The same, under lopsided guides with empty bins, and for particles outside of their range."""
     rng, size = np.random.default_rng(0), 40_000
     model = ModelClassifiers(compile_model(hard_outputs, X).hypotheses)
     terrain, potential = Terrain.of(model, rows_of((1, 1, 0))), Potential(1.0, 1.0, 0.5)
@@ -234,7 +234,8 @@ def test_jumps_keep_their_target(guided):
     guide = jumps.blend(guide, guide * (np.arange(guide.shape[1]) % 5 > 0), 1.0)
     assert (guide.sum(axis=1) == 1).all() and not guide.all()
     frame = frames.Stiffness.of_prior(np.zeros((0, 0), np.float32)).frame(1.0)
-    frame = frame._replace(guide=guide if guided else None)
+    other = jumps.histograms(rng.normal([-1, 1], 0.3, (50, 2)), np.full(50, 1 / 50))
+    frame = frame._replace(guide=np.stack([guide, other]) if guided else None)
 
     @jax.jit
     def move(z, dice):

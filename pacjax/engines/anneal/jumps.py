@@ -1,7 +1,8 @@
 """Moves for the flat variables: those that matter but have no gradient.
 
 A blind jump changes a few of them. A guided one draws many from where the pilot found them, and so
-can cross to a basin that differs in several at once.
+can cross to a basin that differs in several at once. Its guide is a mixture of two: one to reach a
+rare basin, and one for the way back, without which the first would be refused.
 """
 
 import functools
@@ -51,7 +52,7 @@ class JumpDice(NamedTuple):
 
 def num_jumps(num_flat: int) -> int:
     """In each stage."""
-    return min(max(num_flat // 2, 2), _MAX_JUMPS) if num_flat else 0
+    return min(max(num_flat // 3, 2), _MAX_JUMPS) if num_flat else 0
 
 
 def _rounded(shares: np.ndarray) -> np.ndarray:
@@ -82,19 +83,22 @@ def _blind(flat: Array, normals: Array, dice: Array) -> tuple[Array, Array]:
     return new, jnp.zeros(len(flat), flat.dtype)
 
 
-def _guided(flat: Array, guide: Array, share: Array, dice: Array) -> tuple[Array, Array]:
-    """A proposal, and ln of the ratio of prior to guide, new over old."""
-    totals, log_shares = settled(jnp.cumsum(guide, axis=1)), settled(jnp.log(guide))
+def _guided(flat: Array, guides: Array, own: Array, dice: Array) -> tuple[Array, Array]:
+    """A proposal from either guide, and ln of the ratio of prior to mixture, new over old."""
+    totals, log_shares = settled(jnp.cumsum(guides, axis=-1)), settled(jnp.log(guides))
+    size, (share, side) = flat.shape[1], own[:2, :, None]
+    totals = jnp.where(side[:, None] < 0.5, *totals)
     bins = row_sums((totals <= dice[0, :, :, None]).astype(flat.dtype))
     new = (bins - _NUM_BINS // 2 + dice[1]) * _WIDTH
+    chosen = dice[2] < _BOLDNESS * share**2 + 1 / size
 
     def log_odds(values: Array) -> Array:
         bins = jnp.floor(values / _WIDTH).astype(int) + _NUM_BINS // 2
-        logs = log_shares[jnp.arange(len(guide)), jnp.clip(bins, 0, _NUM_BINS - 1)]
-        return jnp.where((bins >= 0) & (bins < _NUM_BINS), -(values**2) / 2 - logs, jnp.inf)
+        logs = log_shares[:, jnp.arange(size), jnp.clip(bins, 0, _NUM_BINS - 1)]
+        logs = jnp.where((bins >= 0) & (bins < _NUM_BINS), values**2 / 2 + logs, -jnp.inf)
+        return -jnp.logaddexp(*jnp.where(chosen, logs, 0).sum(axis=-1))
 
-    chosen = dice[2] < _BOLDNESS * share[:, None] ** 2 + 1 / len(guide)
-    change = jnp.where(chosen, log_odds(new) - log_odds(flat), 0).sum(axis=1)
+    change = log_odds(new) - log_odds(flat)
     # Rounding may carry a draw into a bin that has no share.
     return jnp.where(chosen, new, flat), jnp.where(change < jnp.inf, change, -jnp.inf)
 
@@ -102,13 +106,13 @@ def _guided(flat: Array, guide: Array, share: Array, dice: Array) -> tuple[Array
 def jump(
     terrain: Terrain, potential: Potential, frame: Frame, walkers: Walkers, dice: JumpDice
 ) -> Walkers:
-    """A stage's jumps. If the frame has a guide, the first is guided."""
+    """A stage's jumps. If the frame has guides, the first is guided."""
     smooth = frame.variables(walkers.position)
 
     def once(at: Walkers, own: tuple[Array, Array, Array]) -> tuple[Walkers, None]:
         number, normals, uniforms = own
         blind = functools.partial(_blind, at.flat, normals, uniforms[1:])
-        guided = functools.partial(_guided, at.flat, frame.guide, uniforms[1], dice.guided)
+        guided = functools.partial(_guided, at.flat, frame.guide, uniforms[1:], dice.guided)
         flat, log_ratio = blind() if frame.guide is None else jax.lax.cond(number, blind, guided)
         fit = evaluate(terrain, noise_at(terrain, smooth, flat))
         proposed = at._replace(flat=flat, fit=fit, energy=energy(terrain, potential, fit))

@@ -38,7 +38,7 @@ class Frame(NamedTuple):
     """A copy of the basis. XLA would take nine times as long over a product with a view."""
     steps: Any
     guide: Any = None
-    """For `jumps`: a histogram of each flat variable."""
+    """For `jumps`: two histograms of each flat variable, as (2, variables, bins)."""
 
     def variables(self, position: Array) -> Array:
         size, rank = self.basis.shape

@@ -212,7 +212,7 @@ class Pilot:
             yield
 
     def _frame(self) -> Frame:
-        return self._stiffness.frame(self._step_size)._replace(guide=self._guide)
+        return self._stiffness.frame(self._step_size)._replace(guide=np.stack([self._guide] * 2))
 
     def _step(self, toward: Callable[[float], Potential], stride: float, most: float) -> float:
         """Take a leg of about this stride, and return the next one.

@@ -51,8 +51,6 @@ _FEWEST_PARTICLES, _MOST_PARTICLES, _CROWD = 4, 256, 4
 _FEWEST_RUNS, _MOST_RUNS, _RUN_VARIANCE = 4, 12, 0.2
 # The least length that a leg is credited with, and the legs over which its figures are smoothed.
 _SHORTEST_LEG, _WINDOW = 0.15, np.array([1, 2, 1]) / 4
-# The share of each leg's guide that comes from the end of the path.
-_HINDSIGHT = 0.4
 # At the end: the draws that a run keeps, the fewest passes, and their least share of the stages.
 NUM_DRAWS, _FEWEST_PASSES, _FINAL_SHARE = 128, 4, 0.06
 
@@ -153,7 +151,7 @@ class Spacing(NamedTuple):
         # A basin that the pilot found late is worth proposing while particles can still reach it.
         here, last = pilot.potential, pilot.histograms()
         for number, leg in enumerate(legs):
-            guide = jumps.blend(leg.frame.guide, last, _HINDSIGHT)
+            guide = np.stack([leg.frame.guide[0], last])
             legs[number] = leg._replace(frame=leg.frame._replace(guide=guide))
         legs += [Leg(here, here, pilot.steer, pilot.frame, each)] * self.num_passes
         sizes = self.num_passes, price, work.num_particles, NUM_DRAWS
