@@ -96,8 +96,9 @@ def _stage(task: Task, fixed: Settings) -> Callable[..., Any]:
         report = jnp.stack([info.log_likelihood_increment, inside, state.tempering_param])
         return (key, state, step_size), report
 
-    # The same options that pacjax compiles with, where each core has a population.
-    return jax.jit(stage, compiler_options=one_core_options() if fixed.num_threads > 1 else None)
+    # With a population on each core, pacjax's own options speed up HMC, but slow the other moves.
+    helpful = fixed.num_threads > 1 and task.has_gradient
+    return jax.jit(stage, compiler_options=one_core_options() if helpful else None)
 
 
 def blackjax_smc(task: Task, settings: Settings, stages: dict[Any, Any] | None = None) -> Estimator:
