@@ -19,7 +19,7 @@ from benchmark_tasks import TASKS, Task
 
 import pacjax
 
-_MOST_SEEDS, _OTHERS_SECONDS = 200, 25
+_MOST_SEEDS, _OTHERS_SECONDS = 1000, 25
 
 
 def ours(task: Task) -> peers.Estimator:
@@ -53,8 +53,8 @@ _OTHERS = {
 # small linear tasks come from a like search. Those for digits-mlp are the best of four, of which
 # two gave no estimate. For gp-1000 they are only cut down to fit the time.
 METHODS: dict[str, dict[str, Callable[[Task], peers.Estimator]]] = {
-    "tanh": tuned(400, 1, 2, False, True, 8, 0.98, 0.8),
-    "relu": tuned(400, 1, 1, False, False, 32, 0.98, 0.65),
+    "tanh": tuned(100, 1, 1, False, False, 4, 0.8, 0.9),
+    "relu": tuned(100, 1, 1, False, False, 4, 0.8, 0.9),
     "hierarchical": tuned(200, 1, 1, True, True, 16, 0.98, 0.8),
     "tree": tuned(500, 100, 1, target_ess=0.8),
     "digits-mlp": tuned(16, 1, 1, True, False, 32, 0.97, 0.8),
