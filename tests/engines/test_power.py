@@ -202,9 +202,9 @@ def test_hamiltonian_moves_keep_their_target(num_dims):
     terrain = Terrain.of(model, rows_of((1, 1, 0))._replace(x=x))
 
     @jax.jit
-    def move(position, momentum, normals, dice):
+    def move(steer, position, momentum, normals, dice):
         def once(walkers, own):
-            return moves.hamiltonian_move(terrain, potential, potential, frame, walkers, *own)[:2]
+            return moves.hamiltonian_move(terrain, potential, steer, frame, walkers, *own)[:2]
 
         fit = evaluate(terrain, z := frame.variables(position))
         before = moves.Walkers(position, momentum, z[:, :0], fit, energy(terrain, potential, fit))
@@ -213,14 +213,16 @@ def test_hamiltonian_moves_keep_their_target(num_dims):
 
     normals = rng.standard_normal((14, size, len(frame.steps)), np.float32)  # a small bias adds up
     dice = rng.random((12, 2, size), np.float32)
-    start, weights, end, chance = jax.device_get(move(*normals[:2], normals[2:], dice))
-    assert abs(z_score((start**2).mean(axis=1))) < 5
-    assert abs(z_score(np.square(start @ turn).mean(axis=1))) < 5
-    for g in (lambda z: z @ turn[:, :4], lambda z: (z @ turn[:, :4]) ** 2, np.square):
-        changes = (g(end) - g(start)).T
-        for change in changes if len(changes) == 4 else [changes.sum(axis=0)]:
-            assert abs(z_score(weights * change, 0)) < 5
-    assert 0.5 < chance.mean() < 0.99
+    # Moves that nothing steers run into the walls, which shows what a refusal does.
+    for steer in (potential, Potential()):
+        start, weights, end, chance = jax.device_get(move(steer, *normals[:2], normals[2:], dice))
+        assert abs(z_score((start**2).mean(axis=1))) < 5
+        assert abs(z_score(np.square(start @ turn).mean(axis=1))) < 5
+        for g in (lambda z: z @ turn[:, :4], lambda z: (z @ turn[:, :4]) ** 2, np.square):
+            changes = (g(end) - g(start)).T
+            for change in changes if len(changes) == 4 else [changes.sum(axis=0)]:
+                assert abs(z_score(weights * change, 0)) < 5
+        assert 0.5 < chance.mean() < 0.99
 
 
 @pytest.mark.parametrize("guided", [True, False])
@@ -246,15 +248,18 @@ def test_jumps_keep_their_target(guided):
         before = moves.Walkers(z[:, :0], z[:, :0], z, fit, energy(terrain, potential, fit))
         return jnp.exp(-before.energy), jax.lax.scan(once, before, dice)[0].flat
 
-    normals, *others = ((3, *shape) for shape in jumps.JumpDice.shapes(size, 2))
-    dice = rng.standard_normal(normals, "f"), *(rng.random(shape, "f") for shape in others)
+    normals, *others = ((24, *shape) for shape in jumps.JumpDice.shapes(size, 2))
+    dice = [rng.standard_normal(normals, "f"), *(rng.random(shape, "f") for shape in others)]
+    # One jump a stage, or the blind ones would mend what a faulty guided one had done.
+    dice[:2] = (part[:, :1] for part in dice[:2])
     start = rng.standard_normal((size, 2), "f")
     start[0] = 5, -5
     weights, end = jax.device_get(move(start, jumps.JumpDice(*dice)))
     for g in (np.sign, np.abs, lambda z: z, lambda z: np.floor(16 * z) % 5):
         for change in (g(end) - g(start)).T:
             assert abs(z_score(weights * change, 0)) < 5
-    assert np.isfinite(end).all() and (end != start).mean() > 0.8
+    # No guided jump leaves an empty bin, and a fifth of the particles start in one.
+    assert np.isfinite(end).all() and (end != start).mean() > (0.7 if guided else 0.9)
 
 
 def trivariate_orthant(cov):
