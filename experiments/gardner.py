@@ -34,7 +34,7 @@ def measure(alpha: int, seed: int) -> list[float]:
     rng = np.random.default_rng([alpha, seed])
     teacher, x = rng.normal(size=_DIMENSION), rng.normal(size=(alpha * _DIMENSION, _DIMENSION))
     prior = pacjax.priors.linear(intercept=False)
-    result = pacjax.analyze(prior, x, x @ teacher > 0, tolerance=0, effort=0.05, seed=seed)
+    result = pacjax.analyze(prior, x, x @ teacher > 0, tolerance=0, seed=seed)
     w = result.samples["w"]
     cosines = w @ teacher / np.linalg.norm(w, axis=1) / np.linalg.norm(teacher)
     return [-result.log_mass / _DIMENSION, np.arccos(cosines).mean() / math.pi, result.bound]
