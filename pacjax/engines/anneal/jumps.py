@@ -87,7 +87,7 @@ def _guided(flat: Array, guides: Array, own: Array, dice: Array) -> tuple[Array,
     """A proposal from either guide, and ln of the ratio of prior to mixture, new over old."""
     totals, log_shares = settled(jnp.cumsum(guides, axis=-1)), settled(jnp.log(guides))
     size, (share, side) = flat.shape[1], own[:2, :, None]
-    totals = jnp.where(side[:, None] < 0.5, *totals)
+    totals = jnp.where(side[:, None] < 0.5, totals[0], totals[1])
     bins = row_sums((totals <= dice[0, :, :, None]).astype(flat.dtype))
     new = (bins - _NUM_BINS // 2 + dice[1]) * _WIDTH
     chosen = dice[2] < _BOLDNESS * share**2 + 1 / size
