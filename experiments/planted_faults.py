@@ -72,6 +72,9 @@ FAULTS = {
         "momentum=momentum",
         "engines/test_power.py",
     ),
+    "a guided jump forgets its guide": Fault(
+        "engines/anneal/jumps.py", "/ 2 + logs,", "/ 2 + 0 * logs,", "engines/test_power.py"
+    ),
     "a jump favours one of its two guides": Fault(
         "engines/anneal/jumps.py",
         "side[:, None] < 0.5",

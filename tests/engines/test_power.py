@@ -250,16 +250,21 @@ def test_jumps_keep_their_target(guided):
 
     normals, *others = ((24, *shape) for shape in jumps.JumpDice.shapes(size, 2))
     dice = [rng.standard_normal(normals, "f"), *(rng.random(shape, "f") for shape in others)]
-    # One jump a stage, or the blind ones would mend what a faulty guided one had done.
-    dice[:2] = (part[:, :1] for part in dice[:2])
     start = rng.standard_normal((size, 2), "f")
     start[0] = 5, -5
-    weights, end = jax.device_get(move(start, jumps.JumpDice(*dice)))
-    for g in (np.sign, np.abs, lambda z: z, lambda z: np.floor(16 * z) % 5):
-        for change in (g(end) - g(start)).T:
-            assert abs(z_score(weights * change, 0)) < 5
+
+    def share_moved(dice):
+        weights, end = jax.device_get(move(start, jumps.JumpDice(*dice)))
+        for g in (np.sign, np.abs, lambda z: z, lambda z: np.floor(16 * z) % 5):
+            for change in (g(end) - g(start)).T:
+                assert abs(z_score(weights * change, 0)) < 5
+        assert np.isfinite(end).all()
+        return (end != start).mean()
+
+    assert share_moved([part[:3] for part in dice]) > 0.8
+    # Each stage's first jump alone, since blind ones would mend what a faulty guided one had done.
     # No guided jump leaves an empty bin, and a fifth of the particles start in one.
-    assert np.isfinite(end).all() and (end != start).mean() > (0.7 if guided else 0.9)
+    assert share_moved([dice[0][:, :1], dice[1][:, :1], dice[2]]) > (0.7 if guided else 0.9)
 
 
 def trivariate_orthant(cov):
