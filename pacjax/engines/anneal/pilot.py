@@ -116,7 +116,7 @@ class Pilot:
         return max(-self.log_mass - self.mean(self.seen.energy), 0.0)
 
     @property
-    def set_kl(self) -> float:
+    def kl_of_set(self) -> float:
         """The same for the set within the limit. Particles outside it can leave `kl` far lower."""
         inside = self.seen.total_loss <= float(self.terrain.limit)
         jump = special.logsumexp(self.seen.energy[inside], b=self.weights[inside])

@@ -65,9 +65,9 @@ class Search:
         pilot = route.pilot
         if not (route.is_final or pilot.can_jump(math.inf)):
             return route, math.inf
-        return route, self._soft_bound(pilot) if goal.limit else self.events.hard_bound(
-            pilot.set_kl
-        )
+        if goal.limit:
+            return route, self._soft_bound(pilot)
+        return route, self.events.hard_bound(pilot.kl_of_set)
 
     def gain(self, route: Route) -> float:
         """The share of the bound that one nat of KL is. A set's mass is wanted for itself too."""
@@ -83,7 +83,7 @@ class Search:
     def _hard_bound(self, pilot: Pilot) -> float:
         """Only for comparing pilots, so at any δ that has been set aside."""
         event = max(self.events, key=lambda event: event.delta)
-        return event.certificate(0.0, pilot.set_kl)
+        return event.certificate(0.0, pilot.kl_of_set)
 
     def _soft_bound(self, pilot: Pilot) -> float:
         return self.events.soft_bound(pilot.mean(pilot.seen.total_loss), pilot.kl)
