@@ -49,9 +49,9 @@ _OTHERS = {
     "dynesty": peers.dynesty_nested,
     "SciPy logcdf": peers.scipy_logcdf,
 }
-# The settings for the first four are the best that benchmark_tuning.py found, and those for the
-# small linear tasks come from a like search. Those for digits-mlp are the best of four, of which
-# two gave no estimate. For gp-1000 they are only cut down to fit the time.
+# The settings for the first three are the best that benchmark_tuning.py found. Those for the tree
+# and the small linear tasks come from other searches. Those for digits-mlp are the best of four, of
+# which two gave no estimate. For gp-1000 they are only cut down to fit the time.
 METHODS: dict[str, dict[str, Callable[[Task], peers.Estimator]]] = {
     "tanh": tuned(100, 1, 1, False, False, 4, 0.8, 0.9),
     "relu": tuned(100, 1, 1, False, False, 4, 0.8, 0.9),
