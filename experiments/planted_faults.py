@@ -57,6 +57,27 @@ FAULTS = {
         "loss",
         "engines/test_contract.py",
     ),
+    "one classifier at the ensemble's KL": Fault(
+        "certificate/certify.py",
+        "np.log(pooled / num_runs) - draws.log_weights",
+        "np.log(1 / len(losses)) - draws.log_weights",
+        "test_deploying.py",
+    ),
+    "a class's bound from all the rows": Fault(
+        "certificate/certify.py",
+        "event.delta / len(found), size)",
+        "event.delta / len(found), event.num_rows)",
+        "test_deploying.py",
+    ),
+    "the classes' delta undivided": Fault(
+        "certificate/certify.py", "event.delta / len(found)", "event.delta", "test_deploying.py"
+    ),
+    "the hold-out trained on its held rows": Fault(
+        "analysis.py",
+        '"rows": study.rows.take(kept)',
+        '"rows": study.rows',
+        "report/test_baselines.py",
+    ),
     "the encoder fitted on all rows": Fault(
         "data/study.py", "fit_encoder(x.iloc[aside])", "fit_encoder(x)", "data/test_encoder.py"
     ),

@@ -10,11 +10,16 @@ if TYPE_CHECKING:
     from pacjax._orthant import orthant
     from pacjax.analysis import analyze
     from pacjax.comparison import Comparison, compare
+    from pacjax.curve import learning_curve
     from pacjax.errors import NoAgreementError
+    from pacjax.estimator import CertifiedClassifier
+    from pacjax.loading import load
     from pacjax.mcmc import VersionSpaceKernel
-    from pacjax.result import Result, load
+    from pacjax.result import Result
+    from pacjax.trained import certify
 
 __all__ = [
+    "CertifiedClassifier",
     "Comparison",
     "NoAgreementError",
     "Result",
@@ -22,7 +27,9 @@ __all__ = [
     "__version__",
     "analyze",
     "bounds",
+    "certify",
     "compare",
+    "learning_curve",
     "load",
     "luckiness",
     "orthant",
@@ -33,10 +40,14 @@ __all__ = [
 _HOMES = {
     "analysis": ["analyze"],
     "comparison": ["Comparison", "compare"],
+    "curve": ["learning_curve"],
     "errors": ["NoAgreementError"],
+    "estimator": ["CertifiedClassifier"],
+    "loading": ["load"],
     "mcmc": ["VersionSpaceKernel"],
     "_orthant": ["orthant"],
-    "result": ["Result", "load"],
+    "result": ["Result"],
+    "trained": ["certify"],
 }
 
 

@@ -2,18 +2,20 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from pacjax import devices
+from pacjax import bounds, devices
+from pacjax.certificate.baselines import COMMONEST, Baselines, commonest_error
 from pacjax.certificate.certify import Origin, spend
 from pacjax.certificate.making import Making, check_alone
 from pacjax.data.arrays import as_working, contradiction, fingerprint
 from pacjax.data.options import Options, clock_for
-from pacjax.data.randomness import resample
+from pacjax.data.randomness import BASELINE, generator, resample
 from pacjax.data.study import Study, make_study
 from pacjax.engines import driver
 from pacjax.engines.contract import Problem
@@ -27,6 +29,8 @@ from pacjax.tracing import compiled, disk
 
 # When every run dies, more of the same plan are tried, up to this many times as many.
 _MAX_BATCHES = 3
+# Of the certified rows, in the baseline that holds some out.
+_HELD_SHARE = 0.3
 
 
 def analyze(
@@ -50,9 +54,10 @@ def analyze(
     """Sample the hypotheses that fit the data, and certify their average true loss.
 
     Args:
-        prior: A NumPyro model ``prior(x)`` that returns scores, or one from `pacjax.priors`.
-            It must have been fixed without looking at these rows.
-        x: An array with one row per example, used as it is, or a DataFrame, which is encoded.
+        prior: A NumPyro model that returns scores or ends in a site for the labels, or one from
+            `pacjax.priors`. It must have been fixed without looking at these rows.
+        x: An array with one row per example, used as it is; a DataFrame, which is encoded; or a
+            dict of arrays, which are matched to the model's arguments by name.
         y: Labels: numbers, booleans or strings. With ``loss``, real values too.
         test: Held-out ``(x, y)``. They are reported on, and never affect the certificate.
         delta: The chance, over the sample and the seed, that the certificate is wrong.
@@ -102,7 +107,7 @@ def study_for(x: Any, y: Any, test: Any, classes: Any, options: Options) -> Stud
 
 
 def analyze_study(prior: Any, study: Study, options: Options) -> Result:
-    with devices.turn, devices.precision(devices.working_dtype()):
+    with devices.turn, devices.precision(dtype := devices.working_dtype()):
         compiled.tidy()
         began, prior_bound = time.perf_counter(), None
         family, study = family_of(prior).of(prior, study, options)
@@ -110,26 +115,66 @@ def analyze_study(prior: Any, study: Study, options: Options) -> Result:
         if study.prior_rows is not None:
             family = family.learn(study.prior_rows, options)
             prior_bound = family.prior_bound(study.rows, options.own_delta)
-        problem, soft_only = Problem(family, study.rows, options), lineup.engines[0].soft_only
-        events = spend(options, len(study.rows.x), soft_only)
-        facts = {"device": devices.describe(), "fingerprint": fingerprint(study.rows)}
-        # Even a pilot that fails has told the user something about the sample.
-        with _stating_the_cost_of_a_retry(NoAgreementError), contextlib.ExitStack() as counted:
-            limit, warnings = (None, ()) if soft_only else _first_limit(family, study, options)
-            warnings += tuple(study.warnings())
-            for plan in driver.plans(lineup, problem, events, limit):
-                # Running out of time is free of cost only until some run has counted.
-                counted.enter_context(_stating_the_cost_of_a_retry(OutOfTimeError))
-                origin = Origin(plan, plan.family or family, study, options, events, prior_bound)
-                settings = options.describe(plan.method) | facts
-                with _stating_the_cost_of_a_retry(ValueError):
-                    if result := _certified(Making(origin, [], settings, warnings)):
-                        return dataclasses.replace(result, seconds=time.perf_counter() - began)
-            raise NoAgreementError(
-                f"The pilot reached the target, but none of {_MAX_BATCHES * plan.num_runs} counted "
-                "runs did, or only by margins that rounding could reverse. Raise effort, or pass "
-                'tolerance="best".'
-            )
+        # A copy, which holds nothing that an engine fits to the rows or caches on them.
+        unfitted = family.for_rows(study.rows)
+        baselines = Baselines(
+            {COMMONEST: commonest_error(study.rows) if options.loss is None else None},
+            functools.partial(_holdout_bound, unfitted, study, options, dtype),
+        )
+        result = _analyzed(family, lineup, study, options, prior_bound, baselines)
+        return dataclasses.replace(result, seconds=time.perf_counter() - began, _prior=prior)
+
+
+def _holdout_bound(family: Family, study: Study, options: Options, dtype: Any) -> float | None:
+    """The same analysis of part of the certified rows, and its vote's bound from the rest."""
+    if (m := len(study.rows.x)) < 2:
+        return None
+    order = generator(options.seed, BASELINE).permutation(m)
+    held, kept = map(np.sort, np.split(order, [round(_HELD_SHARE * m)]))
+    parts: Any = {"rows": study.rows.take(kept), "row_numbers": study.row_numbers[kept]}
+    study = dataclasses.replace(study, **parts, test=study.rows.take(held))
+    budget = options.clock.seconds if options.clock.is_set else None
+    options, family = (
+        dataclasses.replace(options, clock=clock_for(budget)),
+        family.for_rows(study.rows),
+    )
+    with devices.turn, devices.precision(dtype):
+        lineup = driver.line_up(Problem(family, study.rows, options))
+        found = _analyzed(family, lineup, study, options, None, Baselines({}))
+    if found.vote_test_loss is None:
+        return found.test_bound
+    num_errors = round(found.vote_test_loss * len(held))
+    return bounds.clopper_pearson(num_errors, len(held), options.own_delta)
+
+
+def _analyzed(
+    family: Family,
+    lineup: driver.Lineup,
+    study: Study,
+    options: Options,
+    prior_bound: float | None,
+    baselines: Baselines,
+) -> Result:
+    problem, soft_only = Problem(family, study.rows, options), lineup.engines[0].soft_only
+    events = spend(options, len(study.rows.x), soft_only)
+    facts = {"device": devices.describe(), "fingerprint": fingerprint(study.rows)}
+    # Even a pilot that fails has told the user something about the sample.
+    with _stating_the_cost_of_a_retry(NoAgreementError), contextlib.ExitStack() as counted:
+        limit, warnings = (None, ()) if soft_only else _first_limit(family, study, options)
+        warnings += tuple(study.warnings())
+        for plan in driver.plans(lineup, problem, events, limit):
+            # Running out of time is free of cost only until some run has counted.
+            counted.enter_context(_stating_the_cost_of_a_retry(OutOfTimeError))
+            origin = Origin(plan, plan.family or family, study, options, events, prior_bound)
+            settings = options.describe(plan.method) | facts
+            with _stating_the_cost_of_a_retry(ValueError):
+                if result := _certified(Making(origin, [], settings, warnings), baselines):
+                    return result
+        raise NoAgreementError(
+            f"The pilot reached the target, but none of {_MAX_BATCHES * plan.num_runs} counted "
+            "runs did, or only by margins that rounding could reverse. Raise effort, or pass "
+            'tolerance="best".'
+        )
 
 
 @contextlib.contextmanager
@@ -142,12 +187,12 @@ def _stating_the_cost_of_a_retry(kind: type[Exception]) -> Iterator[None]:
         raise
 
 
-def _certified(making: Making) -> Result | None:
+def _certified(making: Making, baselines: Baselines) -> Result | None:
     plan, family, study, options, *_ = making.origin
     for _ in range(_MAX_BATCHES):
         making, found = making.extended(plan.num_runs, options.progress, options.clock)
         if found:
-            result = result_of(making, found)
+            result = result_of(making, found, baselines)
             draws = result._draws
             picks = np.resize(np.unique(resample(draws.counts, NUM_CHECKED)), NUM_CHECKED)
             family.check(draws.particles[picks], draws.stats["train_loss"][picks], study.rows)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpyro import handlers
 from numpyro.infer.mcmc import MCMCKernel
 
 from pacjax import devices
@@ -17,6 +18,7 @@ from pacjax.engines.anneal.inspect import inspect
 from pacjax.engines.anneal.potential import NO_CAP, Potential, Terrain, balanced_offset, evaluate
 from pacjax.engines.anneal.work import num_particles
 from pacjax.families.model.classifiers import ModelClassifiers
+from pacjax.families.model.family import ModelFamily
 from pacjax.result import Result
 
 _INSIDE = Potential(excess=math.inf)
@@ -67,8 +69,11 @@ class VersionSpaceKernel(MCMCKernel):
         self._particles = result._draws.particles[held]
         self._log_counts = np.log(result._draws.counts[held])
         self._sites = {name: values[held] for name, values in result._sites.items()}
+        family, rows = result._making.origin.family, result._making.origin.study.rows
+        assert isinstance(family, ModelFamily)
+        self._call, self._example = family.guard.call, classifiers.inputs(rows.x[:2])
         with devices.precision(classifiers.hypotheses.dtype):
-            terrain = Terrain.of(classifiers, result._making.origin.study.rows)
+            terrain = Terrain.of(classifiers, rows)
             self._terrain, basis, _ = inspect(terrain, 2 * num_particles(terrain), 0)
             self._fit_moves(basis)
 
@@ -89,6 +94,11 @@ class VersionSpaceKernel(MCMCKernel):
         """The variables with a gradient, and the flat ones."""
         order = self._terrain.order
         return jnp.split(z if order is None else z[:, np.argsort(order)], [num_smooth], axis=1)
+
+    def model(self, *_args: Any, **_kwargs: Any) -> None:
+        """The prior on two rows. ``arviz.from_numpyro`` reads the sites' plates from it."""
+        with handlers.block(hide=[self._call.likelihood]), handlers.seed(rng_seed=0):
+            self._call(self._call.inputs(jnp.asarray(self._example)))
 
     @property
     def sample_field(self) -> str:

@@ -1,5 +1,6 @@
 """What `analyze` returns."""
 
+import copy
 import dataclasses
 import functools
 import time
@@ -10,7 +11,8 @@ import pandas as pd
 
 from pacjax import devices
 from pacjax.bounds.checks import count, open_unit
-from pacjax.certificate.certify import Certificate
+from pacjax.certificate.baselines import Baselines
+from pacjax.certificate.certify import Certificate, best_particle
 from pacjax.certificate.making import Making, check_alone
 from pacjax.certificate.record import Draws, Record
 from pacjax.data.arrays import check_lengths
@@ -18,12 +20,13 @@ from pacjax.data.labels import check_labels, encode_labels
 from pacjax.data.options import clock_for
 from pacjax.data.randomness import resample
 from pacjax.data.study import Features
-from pacjax.families.base import Classifiers
+from pacjax.families.base import Annotation, Classifiers
 from pacjax.families.table import restore
 from pacjax.progress.clock import OutOfTimeError
-from pacjax.report import diagnostics, html, plots, text
-from pacjax.storage import groups, saving
-from pacjax.storage.files import PathLike
+from pacjax.report import diagnostics, html, plots, text, usefulness
+from pacjax.single import Single
+from pacjax.storage import groups, pickling, saving
+from pacjax.storage.files import PathLike, write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -44,11 +47,27 @@ class Result(Record):
     _draws: Draws
     _features: Features
     _classifiers: Classifiers | None
-    """None after a load that lacked the user's own prior."""
+    """None after unpickling, or a load that lacked the user's own prior."""
     _making: Making | None = None
     _saved: saving.Saved | None = None
     """A result has one of these two: what `extend` needs, or what it was read from."""
     _poor_mixing: bool = False
+    _prior: Any = None
+    """As the user gave it; after unpickling, its pickle."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a saved file, since compiled code cannot be pickled."""
+        saved = self._as_saved()
+        prior = pickling.pack(self._prior) if saved.state.ready is None else None
+        return _unpickled, (saving.encode(saved), prior)
+
+    def __copy__(self) -> "Result":
+        return dataclasses.replace(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Result":
+        """What is private never changes, and is shared."""
+        public = {field.name: getattr(self, field.name) for field in dataclasses.fields(Record)}
+        return dataclasses.replace(self, **copy.deepcopy(public, memo))
 
     def __repr__(self) -> str:
         return text.report(self, self._draws.kind)
@@ -61,14 +80,26 @@ class Result(Record):
         """Of every particle."""
         return self._saved.sites if self._saved else self._predictor.sites(self._draws.particles)
 
-    @property
+    @functools.cached_property
+    def _annotation(self) -> Annotation:
+        if self._saved is not None:
+            return self._saved.annotation
+        assert self._making is not None
+        origin, sites = self._making.origin, self._sites
+        with devices.turn:
+            return origin.family.annotate(self._draws.particles, sites, origin.study)
+
+    @functools.cached_property
     def _predictor(self) -> Classifiers:
-        if self._classifiers is None:
+        found = self._classifiers
+        if found is None and self._saved is not None:
+            found = _classifiers_of(self._saved, pickling.unpack(self._prior))
+        if found is None:
             raise ValueError(
                 "A file does not hold your own model or kernel. To predict, load it with "
                 "pacjax.load(path, prior=your_prior)."
             )
-        return self._classifiers
+        return found
 
     @property
     def samples(self) -> dict[str, np.ndarray]:
@@ -81,6 +112,14 @@ class Result(Record):
         draws, share = self._draws, open_unit("share", share)
         worst = float(draws.stats["train_loss"][draws.counts > 0].max())
         return draws.event.quantile(share, worst, draws.max_log_ratio, self.bound)
+
+    def single(self) -> Single:
+        """The draw with the least bound of its own. That costs no δ, and no factor of two."""
+        draws, (place, kl, bound) = self._draws, best_particle(self._draws)
+        stats = {name: float(values[place]) for name, values in draws.stats.items()}
+        weights = {name: values[place].copy() for name, values in self._sites.items()}
+        losses, particle = (stats["train_loss"], stats.get("test_loss")), draws.particles[place]
+        return Single(bound, self.delta, kl, *losses, weights, self, particle)
 
     def _members(self, x: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         counts = self._draws.counts
@@ -116,8 +155,9 @@ class Result(Record):
         clock, num_runs = clock_for(max_seconds), count("num_runs", num_runs)
         if self._making is None:
             raise ValueError(
-                "A loaded result has no sampler, so it cannot be extended. Call analyze with the "
-                "same data and settings, which repeats these runs, and extend that."
+                "A loaded or unpickled result has no sampler, so it cannot be extended. Call "
+                "analyze with the same data and settings, which repeats these runs, and extend "
+                "that."
             )
         show = self.settings["progress"] if progress is None else progress
         check_alone(clock)
@@ -130,23 +170,28 @@ class Result(Record):
             began = time.perf_counter() - self.seconds
             making, found = self._making.extended(num_runs, show, clock)
             assert found is not None, "runs that were alive are still in the pool"
-            extended = result_of(making, found)
-        return dataclasses.replace(extended, seconds=time.perf_counter() - began)
+            extended = result_of(making, found, self.baselines)
+        seconds = time.perf_counter() - began
+        return dataclasses.replace(extended, seconds=seconds, _prior=self._prior)
 
     def to_arviz(self) -> Any:
         """The draws as the installed ArviZ takes them: a DataTree, or before 1.0 InferenceData.
 
-        Each live run is a chain. ``posterior`` holds the sites, with ":" for "/" in their names,
-        and ``sample_stats`` each draw's losses, mean margin and noise norm. The chains count
-        equally here; the certificate is for `samples`, where better runs count for more.
+        They are those of `samples`, cut into a chain for each live run. ``posterior`` holds the
+        sample and deterministic sites, with ":" for "/" in their names, and ``sample_stats`` each
+        draw's losses, mean margin and noise norm.
         """
-        return groups.to_arviz(groups.arviz_groups(self, self._draws, self._sites))
+        found = groups.arviz_groups(self, self._draws, self._sites, self._annotation)
+        return groups.to_arviz(found)
 
     def save(self, path: PathLike) -> None:
         """Write one netCDF file, which `pacjax.load` and plain ArviZ open.
 
         A file that is already there stays whole until the new one is complete.
         """
+        write_atomically(path, saving.encode(self._as_saved()))
+
+    def _as_saved(self) -> saving.Saved:
         draws = self._draws
         if self._saved is not None:
             state, versions = self._saved.state, self._saved.versions
@@ -154,7 +199,8 @@ class Result(Record):
             assert self._making is not None
             origin, versions = self._making.origin, saving.library_versions()
             state = origin.family.state(draws.particles, draws.counts, origin.study.rows.x)
-        saving.save(path, saving.Saved(self, draws, self._sites, self._features, state, versions))
+        rest = state, versions, self._annotation, self._poor_mixing
+        return saving.Saved(self, draws, self._sites, self._features, *rest)
 
     def plot_losses(self, *, ax: "Axes | None" = None) -> "Axes":
         """The spread of training and held-out losses over the draws, with the bound marked."""
@@ -184,33 +230,37 @@ class Result(Record):
         return plots.boundaries(plane, points, index, self.classes, ax)
 
 
-def load(path: PathLike, prior: Any = None) -> Result:
-    """Read what `Result.save` wrote. Nothing in the file is ever run as code.
-
-    Args:
-        path: The netCDF file.
-        prior: Needed only to predict, and only if the model or kernel is your own. It is checked
-            against the saved draws, and gets back whatever was learned.
-
-    Raises:
-        ValueError: The file is damaged, foreign or too new, or ``prior`` is another prior.
-    """
-    saved = saving.load(path)
+def _classifiers_of(saved: saving.Saved, prior: Any) -> Classifiers | None:
     draws, checked = saved.draws, resample(saved.draws.counts, _NUM_CHECKED_DRAWS)
     sites = {name: values[checked] for name, values in saved.sites.items()}
     with devices.turn:
-        classifiers = restore(saved.state, prior, draws.particles[checked], sites)
-    held: dict[str, Any] = vars(saved.record) | {"_draws": draws, "_features": saved.features}
-    return Result(**held, _classifiers=classifiers, _saved=saved)
+        return restore(saved.state, prior, draws.particles[checked], sites)
 
 
-def result_of(making: Making, found: Certificate) -> Result:
-    (figures, draws, evaluation), (plan, family, study, options, *_) = found, making.origin
+def restored(saved: saving.Saved, prior: Any = None, *, lazily: bool = False) -> Result:
+    held: dict[str, Any] = vars(saved.record) | {"_draws": saved.draws, "_features": saved.features}
+    held |= {"_saved": saved, "_poor_mixing": saved.poor_mixing, "_prior": prior}
+    return Result(**held, _classifiers=None if lazily else _classifiers_of(saved, prior))
+
+
+def _unpickled(content: bytes, prior: bytes | None) -> Result:
+    """Pickles name this function, so it must stay. A prior that is gone costs only `predict`."""
+    return restored(saving.decode(content, "The pickled result"), prior, lazily=True)
+
+
+def result_of(making: Making, found: Certificate, baselines: Baselines) -> Result:
+    figures, draws, evaluation, run_chains = found
+    plan, family, study, options, *_ = making.origin
     table, masses = diagnostics.summarise(draws), figures.run_log_masses
     poor = list(plan.warnings)
     if draws.kind != "variational":  # independent draws have nothing to mix
-        poor += diagnostics.check_spread(masses) + diagnostics.check_mixing(table, draws)
-    warnings = [*making.warnings, *family.warnings(draws.particles, draws.counts), *poor]
+        by_run = draws._replace(chains=run_chains)
+        worse = diagnostics.worse_of(table, diagnostics.summarise(by_run))
+        poor += diagnostics.check_spread(masses) + diagnostics.check_mixing(worse, by_run)
+    warnings = [*making.warnings, *family.warnings(draws.particles, draws.counts, study)]
+    if options.loss is None:
+        warnings += usefulness.check_errors(figures, draws, family.classifiers, study)
+    warnings += poor
     warnings += diagnostics.check_counts(masses, evaluation)
     warnings += [_INTERRUPTED.format(len(masses))] * making.interrupted
     timed = (_TIMED.format(options.clock.whole.seconds),) * options.clock.is_set
@@ -218,6 +268,7 @@ def result_of(making: Making, found: Certificate) -> Result:
         **vars(figures),
         target=text.name_target(plan.target, figures.num_certified, options.loss is not None),
         classes=study.classes,
+        baselines=baselines,
         diagnostics=table,
         warnings=tuple(warnings),
         notes=study.notes + plan.notes + timed,

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,8 +8,12 @@ pytest.register_assert_rewrite("contract")
 
 # Two test workers on two cores: BLAS threads that spin would only slow each other down.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Tracing makes objects by the million, and the collector would walk all the old ones too often.
+gc.set_threshold(200_000, 10, 10)
 # Most of the suite's time goes into compiling, which this shortens by a third.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_count=1"
+)
 # Workers, notebooks and child processes share compiled code. `pytest --cache-clear` empties it.
 COMPILED = Path(__file__).parents[1] / ".pytest_cache" / "d" / "compiled"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(COMPILED))

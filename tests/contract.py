@@ -8,7 +8,7 @@ import datasets
 import numpy as np
 import pytest
 from compiling import nothing_compiles
-from scipy import special
+from scipy import optimize, special
 
 import pacjax
 from pacjax import bounds
@@ -62,6 +62,47 @@ class Contract:
         loss, bound = result.test_loss, result.test_bound
         gap = special.rel_entr([loss, 1 - loss], [bound, 1 - bound]).sum()
         assert bound > loss and gap == pytest.approx(math.log(1 / result.delta) / 60, rel=1e-6)
+
+    def test_one_classifier_pays_for_its_own_weight_and_loss(self, case):
+        """Its weight is that in the pool of the runs up to its own."""
+        result, draws = case.result, case.result._draws
+        kls = [math.log(r) - run.log_weights for r, run in enumerate(result._making.runs, 1)]
+        one, live = result.single(), np.isfinite(draws.log_weights)
+        pairs = set(zip(draws.stats["train_loss"][live], np.concatenate(kls)[live], strict=True))
+        assert any((one.train_loss, one.kl) == pytest.approx(pair) for pair in pairs)
+        assert result.extend(1).single().bound <= one.bound + 1e-12
+        assert one.bound == draws.event.certificate(one.train_loss, one.kl) > one.test_loss
+        assert all(
+            one.bound < draws.event.certificate(*pair) + 1e-9 for pair in sorted(pairs)[::20]
+        )
+        repeated = np.tile(X_TEST, (40, 1))
+        error = np.mean(one.predict(repeated, seed=0) != np.tile(Y_TEST, 40))
+        assert error == pytest.approx(one.test_loss, abs=0.02)
+        assert one.weights.keys() == result.samples.keys()
+
+    def test_each_class_pays_with_its_own_rows(self, case):
+        result, losses = case.result, []
+        study, event = result._making.origin.study, result._draws.event
+        for label, size in zip(("no", "yes"), np.bincount(study.rows.index), strict=True):
+            own = event._replace(delta=event.delta / 2, num_rows=int(size))
+            bound = result.class_bounds[label]
+            assert bound >= own.certificate(0.0, result.kl)
+            if event.realizable or bound == own.certificate(0.0, result.kl):
+                assert bound == own.certificate(0.0, result.kl)
+                continue
+            loss = optimize.brentq(lambda q, e=own, b=bound: e.certificate(q, result.kl) - b, 0, 1)
+            losses.append(loss * size / result.num_certified)
+        assert sum(losses) == pytest.approx(result.train_loss, abs=1e-6)
+
+    def test_arviz_shows_the_certified_draws(self, case):
+        result = case.result
+        data, table = result.to_arviz(), result.diagnostics
+        for name, values in result.samples.items():
+            np.testing.assert_array_equal(data.posterior[name].values.reshape(values.shape), values)
+        for name in ("train_loss", "test_loss"):
+            headline = pytest.approx(getattr(result, name), rel=1e-12)
+            assert float(data.sample_stats[name].mean()) == headline
+            assert name not in table.index or table.loc[name, "mean"] == headline
 
     def test_a_dead_run_counts(self, case):
         """As many dead runs again halve every weight, and so cost ln 2."""
@@ -138,6 +179,10 @@ class Contract:
         assert result.diagnostics.loc["noise_norm", "ess_bulk"] > 1
         result.save(tmp_path / "saved.nc")
         loaded = pacjax.load(tmp_path / "saved.nc")
+        assert (loaded.class_bounds, loaded.single().bound) == (
+            result.class_bounds,
+            result.single().bound,
+        )
         assert (str(loaded), loaded.bound, loaded.settings) == (
             str(result),
             result.bound,

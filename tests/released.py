@@ -34,6 +34,18 @@ def own_model(x):
     return x @ (w * numpyro.param("gain", jnp.ones(2))) + 0.01 * offset
 
 
+def walking_cutpoints(x, y=None):
+    """Formats 1 and 2 drew such a walk, and scored such a site, by other rules."""
+    w = numpyro.sample("w", dist.GaussianRandomWalk(1.0, 2))
+    numpyro.sample("y", dist.OrderedLogistic(x @ w, jnp.array([-1.0, 1])), obs=y)
+
+
+def by_group(group, size, y=None):
+    with numpyro.plate("groups", 3):
+        level = numpyro.deterministic("level", 2 * numpyro.sample("raw", dist.Normal()))
+    numpyro.sample("y", dist.Bernoulli(logits=level[group] + size), obs=y)
+
+
 def _bell(a, b):
     return np.exp(-cdist(a, b, "sqeuclidean") / 2)
 
@@ -44,6 +56,8 @@ def _learned(a, b):
 
 PRIORS = {
     "own_model": own_model,
+    "ordinal": walking_cutpoints,
+    "groups": by_group,
     "numpy_kernel": priors.gp(_bell),
     "learned_kernel": priors.gp(_learned, noise=0.01),
 }
@@ -116,15 +130,28 @@ def pictures(num_rows, seed):
     return x, x[:, 1, 1, 0] > 4
 
 
-# Saved as format 2. They also hold the features of the ready sets to what they were.
-FORMAT_2_CASES = {
-    "rbf": Case(priors.rbf(), thirds, 9),
-    "numpy_kernel": Case(PRIORS["numpy_kernel"], thirds, 9, {"prior_fraction": 0.4}),
-    "tree": Case(priors.tree(2), thirds, 30),
-    **{n: Case(priors.tables()[n], points, 24) for n in ("additive", "sparse", "smooth")},
-    **{
-        name: Case(priors.images((3, 4, 2))[name], pictures, 5, {"method": "variational"})
-        for name in ("shapes", "textures")
-    },
+def format_2_cases():
+    """They also hold the features of the ready sets to what they were."""
+    return {
+        "rbf": Case(priors.rbf(), thirds, 9),
+        "numpy_kernel": Case(PRIORS["numpy_kernel"], thirds, 9, {"prior_fraction": 0.4}),
+        "tree": Case(priors.tree(2), thirds, 30),
+        **{n: Case(priors.tables()[n], points, 24) for n in ("additive", "sparse", "smooth")},
+        **{
+            name: Case(priors.images((3, 4, 2))[name], pictures, 5, {"method": "variational"})
+            for name in ("shapes", "textures")
+        },
+    }
+
+
+def groups(num_rows, seed):
+    x = points(num_rows, seed)[0]
+    group = np.digitize(x[:, 0], [-0.4, 0.4])
+    return {"group": group, "size": x[:, 1]}, x[:, 1] + group > 1
+
+
+BY_FORMAT = {
+    1: CASES | {"ordinal": Case(walking_cutpoints, thirds, 6)},
+    2: format_2_cases() if hasattr(priors, "tree") else {},  # the first release reads this file too
+    3: {"groups": Case(by_group, groups, 12), "frame": Case(priors.linear(), table, 40)},
 }
-BY_FORMAT = {1: CASES, 2: FORMAT_2_CASES}

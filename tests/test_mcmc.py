@@ -1,5 +1,6 @@
 import math
 
+import arviz as az
 import datasets
 import jax
 import numpy as np
@@ -37,6 +38,20 @@ def test_vectorised_chains_continue_from_the_samples(result):
     starts = {"w": result.samples["w"][:3]}
     w = explore(result, starts, num_chains=3, chain_method="vectorized")["w"]
     assert w.shape == (6000, 4) and (w > 0).all() and len(np.unique(w[:, 0])) > 1500
+
+
+def test_arviz_reads_a_run_with_its_plates():
+    def prior(x, y=None):
+        with numpyro.plate("inputs", 4):
+            w = numpyro.sample("w", dist.Normal())
+        numpyro.sample("y", dist.Bernoulli(logits=x @ w), obs=y)
+
+    kernel = pacjax.VersionSpaceKernel(pacjax.analyze(prior, np.eye(4), np.ones(4), effort=0.1))
+    mcmc = MCMC(kernel, num_warmup=200, num_samples=2000, progress_bar=False)
+    mcmc.run(jax.random.key(0), extra_fields=("accept_prob",))
+    data = az.from_numpyro(mcmc)
+    assert data.posterior["w"].dims == ("chain", "draw", "inputs")
+    assert len(az.summary(data)) == 4 and data.sample_stats["acceptance_rate"].mean() > 0.3
 
 
 def test_discrete_sites_move():

@@ -5,14 +5,14 @@ This is the only place where a certificate is made, whichever engine made the ru
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
 from pacjax import bounds
 from pacjax.bounds.events import Event, Events
-from pacjax.certificate.ensemble import pool, pooled_log_weights, widening
+from pacjax.certificate.ensemble import Ensemble, pool, pooled_log_weights, widening
 from pacjax.certificate.record import Draws, Figures
 from pacjax.data.options import Options
 from pacjax.data.randomness import resample
@@ -62,6 +62,8 @@ class Certificate(NamedTuple):
     draws: Draws
     evaluation: Evaluation
     """On the certified rows, but counting the held-out rows' non-finite scores too."""
+    run_chains: np.ndarray
+    """(live runs, draws): each run's particles, resampled to equal weights."""
 
 
 def certify(origin: Origin, runs: Sequence[Run]) -> Certificate | None:
@@ -92,7 +94,15 @@ def certify(origin: Origin, runs: Sequence[Run]) -> Certificate | None:
     run_kls = log_potential.ravel()[chains].mean(axis=1)
     run_kls -= ensemble.run_log_masses[np.isfinite(ensemble.run_log_masses)]
     error = _bound_error(event, stats["train_loss"][chains].mean(axis=1), run_kls)
-    arrays = particles, counts, log_weights.ravel(), chains, stats, np.stack([r.path for r in runs])
+    members = np.repeat(np.arange(len(counts)), counts).reshape(len(chains), -1)
+    arrays = (
+        particles,
+        counts,
+        log_weights.ravel(),
+        members,
+        stats,
+        np.stack([r.path for r in runs]),
+    )
     draws = Draws(*arrays, event, ensemble.max_log_ratio, error, target.kind)
 
     train_loss = min(ensemble.mean(stats["train_loss"]), 1.0)
@@ -108,6 +118,7 @@ def certify(origin: Origin, runs: Sequence[Run]) -> Certificate | None:
         delta=origin.options.delta,
         delta_budget=origin.delta_budget,
         vote_bound=None if custom_loss else min(2 * bound, 1.0),
+        class_bounds=_class_bounds(event, ensemble, trained, study),
         whole_set_bound=whole_set_bound,
         prior_bound=origin.prior_bound,
         log_mass=ensemble.log_mass,
@@ -122,7 +133,39 @@ def certify(origin: Origin, runs: Sequence[Run]) -> Certificate | None:
         num_test=0 if study.test is None else len(study.test.x),
         num_draws=int(counts.sum()),
     )
-    return Certificate(figures, draws, trained)
+    return Certificate(figures, draws, trained, chains)
+
+
+def _class_bounds(
+    event: Event, ensemble: Ensemble, trained: Evaluation, study: Study
+) -> dict[Any, float] | None:
+    """Given the labels, each class's rows are a sample of their own."""
+    if trained.class_totals is None or study.classes is None:
+        return None
+    sizes = np.bincount(study.rows.index, minlength=len(study.classes)).tolist()
+    found = dict.fromkeys(study.classes.tolist(), 1.0)
+    for name, size, totals in zip(found, sizes, trained.class_totals.T, strict=True):
+        if size:
+            own = Event(event.realizable, event.delta / len(found), size)
+            found[name] = own.certificate(min(ensemble.mean(totals) / size, 1.0), ensemble.kl)
+    return found
+
+
+def best_particle(draws: Draws) -> tuple[int, float, float]:
+    """The particle with the least bound of its own; its KL, as a point mass; and that bound."""
+    # The event holds for the first r runs, for every r at once, so later runs dilute no weight.
+    num_runs, losses = len(draws.paths), draws.stats["train_loss"]
+    pooled = np.repeat(np.arange(1, num_runs + 1), len(losses) // num_runs)
+    kls = np.maximum(np.log(pooled / num_runs) - draws.log_weights, 0)
+    # Among equals, the one that is surest of the certified rows for its size.
+    sureness = draws.stats["mean_margin"] / np.maximum(draws.stats["noise_norm"], 1e-30)
+    order = np.lexsort((-sureness, losses, kls))
+    order = order[np.isfinite(kls[order])]
+    # Only a particle with less loss than all cheaper ones can be the best.
+    front = order[np.unique(np.minimum.accumulate(losses[order]), return_index=True)[1]]
+    each = [draws.event.certificate(float(losses[k]), float(kls[k])) for k in front]
+    best = int(front[np.argmin(each)])
+    return best, float(kls[best]), min(each)
 
 
 def _held_out(origin: Origin, draws: Draws) -> tuple[float | None, float | None, float | None]:

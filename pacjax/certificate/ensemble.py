@@ -59,12 +59,13 @@ def pool(runs: Sequence[Run], admitted: np.ndarray) -> Ensemble | None:
 
 
 def _round_to_counts(log_masses: np.ndarray) -> np.ndarray:
-    """Whole numbers of copies, one per live particle in all, nearest in KL to the weights.
+    """Whole numbers of copies, about one per live particle, nearest in KL to the weights.
 
     Users get equally weighted draws, and the bound is for exactly those. The theorem allows any
     ρ, so no random resampling is needed, and pooling more runs later costs no δ.
     """
-    total = int(np.isfinite(log_masses).sum())
+    live = np.isfinite(log_masses)
+    total = int(live.sum() + -live.sum() % live.any(axis=1).sum())  # for chains of equal length
     shares = special.softmax(log_masses).ravel()
     # The cost Σ n ln(n/w) is convex in each n, so the cheapest copies are the best ones.
     offered = np.where(shares > 0, np.ceil(2 * total * shares) + 1, 0).astype(int)

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pacjax.bounds.events import Event
+from pacjax.certificate.baselines import Baselines
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -18,6 +19,7 @@ class Figures:
     delta: float
     delta_budget: dict[str, float]
     vote_bound: float | None
+    class_bounds: dict[Any, float] | None
     whole_set_bound: float | None
     prior_bound: float | None
     log_mass: float
@@ -43,6 +45,7 @@ class Record(Figures):
 
     target: str
     classes: np.ndarray | None
+    baselines: Baselines
     diagnostics: pd.DataFrame
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
@@ -65,7 +68,7 @@ class Draws(NamedTuple):
     log_weights: np.ndarray
     """ln ω, already divided by the number of runs."""
     chains: np.ndarray
-    """(live runs, draws): each run's particles, resampled to equal weights, for ArviZ."""
+    """The ensemble in the order of the runs, cut into as many equal chains as runs are alive."""
     stats: dict[str, np.ndarray]
     """Per particle: train_loss, mean_margin, noise_norm, and test_loss if there is test data."""
     paths: np.ndarray

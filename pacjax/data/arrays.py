@@ -22,7 +22,10 @@ class Rows(NamedTuple):
         return Rows(self.x[rows], self.y[rows], self.index[rows])
 
 
-def check_inputs(x: Any, name: str = "x") -> np.ndarray:
+_FILLING = "Drop those rows, or pass a pandas DataFrame to have missing cells filled in."
+
+
+def check_inputs(x: Any, name: str = "x", remedy: str = _FILLING) -> np.ndarray:
     """A copy of ``x`` as a finite numeric array with at least one row."""
     if hasattr(x, "toarray"):
         raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray().")
@@ -44,8 +47,7 @@ def check_inputs(x: Any, name: str = "x") -> np.ndarray:
     bad = ~np.isfinite(array).reshape(len(array), -1).all(axis=1)
     if bad.any():
         raise ValueError(
-            f"{name} has NaN or inf in row {bad.argmax()} ({bad.sum()} such rows). Drop those "
-            "rows, or pass a pandas DataFrame to have missing cells filled in."
+            f"{name} has NaN or inf in row {bad.argmax()} ({bad.sum()} such rows). {remedy}"
         )
     return array
 

@@ -8,7 +8,7 @@ Key = np.random.SeedSequence
 
 # Sharing a stream would tie the counted runs to their own tuning.
 PILOT, RUNS, SPLIT, LEARNING, CENTRE, RESIDUALS = range(6)
-HOLDOUT = 1000
+HOLDOUT, BASELINE, CURVE = range(1000, 1003)
 
 
 def key(seed: int, *stream: int) -> Key:

@@ -10,6 +10,7 @@ import pandas as pd
 from pacjax.data.arrays import Rows, check_inputs, check_lengths
 from pacjax.data.encoder import Encoder, fit_encoder
 from pacjax.data.labels import check_labels, encode_labels, is_usual_pair, positions
+from pacjax.data.named import Layout, is_named, take_rows
 from pacjax.data.options import Options
 from pacjax.data.randomness import SPLIT, generator
 
@@ -28,8 +29,18 @@ class Features:
 
     row_shape: tuple[int, ...]
     encoder: Encoder | None = None
+    layout: Layout | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of a row's columns; empty for an array."""
+        if self.layout is not None:
+            return tuple(name for field in self.layout.fields for name in field.feature_names)
+        return () if self.encoder is None else self.encoder.feature_names
 
     def __call__(self, x: Any, name: str = "x") -> np.ndarray:
+        if self.layout is not None:
+            return self.layout.pack(x, name)
         if self.encoder is not None:
             if not isinstance(x, pd.DataFrame):
                 raise TypeError(
@@ -97,6 +108,14 @@ class Study:
         )
 
     def warnings(self) -> Iterator[str]:
+        if (layout := self.features.layout) and len(self.rows.x) > MANY_VALUES:
+            given = layout.unpack(self.rows.x)
+            for name in (field.name for field in layout.fields if field.needed):
+                if np.array_equal(given[name], self.rows.y):
+                    yield (
+                        f"x[{name!r}] equals the labels, and this prior reads it, so the bound is "
+                        "for classifiers that are told the answer. Leave it out of x."
+                    )
         if self.classes is None:
             return
         if self.test is not None and (num_unknown := (self.test.index < 0).sum()):
@@ -207,13 +226,20 @@ def _test_rows(test: Any, features: Features, classes: np.ndarray | None) -> Row
     return rows
 
 
-def make_study(x: Any, y: Any, test: Any, classes: Any, options: Options) -> Study:
-    prior_fraction = options.prior_fraction
-    is_table = isinstance(x, pd.DataFrame)
-    x, labels = x if is_table else check_inputs(x), check_labels(y)
+def make_study(
+    x: Any, y: Any, test: Any, classes: Any, options: Options, subset: np.ndarray | None = None
+) -> Study:
+    """With ``subset``, of those rows alone, but with the classes of all."""
+    prior_fraction, is_table = options.prior_fraction, isinstance(x, pd.DataFrame)
+    layout = Layout.of(x) if is_named(x) else None
+    x, labels = x if is_table else layout.pack(x) if layout else check_inputs(x), check_labels(y)
     check_lengths(x, labels)
+    known = _find_classes(labels, classes, options.loss is not None)
+    counts: Any = [] if known is None else np.bincount(positions(labels, known))
+    if subset is not None:
+        x, labels = take_rows(x, subset), labels[subset]
     aside, certified = split_rows(len(x), prior_fraction, is_table, options.seed)
-    size, known = len(aside), _find_classes(labels, classes, options.loss is not None)
+    size = len(aside)
 
     notes = []
     if size:
@@ -224,17 +250,17 @@ def make_study(x: Any, y: Any, test: Any, classes: Any, options: Options) -> Stu
         encoder = fit_encoder(x.iloc[aside])
         x = encoder.transform(x)
         notes += encoder.notes
-    features, rows = Features(x.shape[1:], encoder), _label(x, labels, known)
+    features, rows = Features(x.shape[1:], encoder, layout), _label(x, labels, known)
     return Study(
         rows.take(certified) if size else rows,
-        certified,
+        certified if subset is None else subset[certified],
         rows.take(aside) if prior_fraction > 0 else None,
         None if test is None else _test_rows(test, features, known),
         known,
         classes is not None,
         features,
         tuple(notes),
-        {} if known is None else dict(zip(known.tolist(), np.bincount(rows.index), strict=False)),
+        {} if known is None else dict(zip(known.tolist(), counts, strict=False)),
         None if test is None else _unknown_label(check_labels(test[1]), known),
         x[aside] if size else None,
     )

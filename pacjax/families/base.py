@@ -1,10 +1,12 @@
 """What every kind of prior offers. Nothing above the engines knows more of one than this."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
 from pacjax.data.arrays import Arrays, Rows
+from pacjax.data.named import Layout
 from pacjax.data.options import Options
 from pacjax.data.study import Study
 
@@ -17,6 +19,8 @@ class Evaluation(NamedTuple):
     num_non_finite: int
     in_doubt: float = 0.0
     """How much of the mean loss is there only because rounding could hide it."""
+    class_totals: np.ndarray | None = None
+    """(particles, classes): ``totals`` by the rows' class. Needed for certified rows' errors."""
 
 
 class Classifiers(Protocol):
@@ -34,8 +38,32 @@ class Classifiers(Protocol):
     def scores(self, particles: np.ndarray, x: np.ndarray) -> np.ndarray:
         """(particles, rows, ...) for a few particles; the mean, where a score is still random."""
 
+    def moments(self, particle: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """One particle's mean scores, and each row's deviation if they are still normal."""
+
     def sites(self, particles: np.ndarray) -> Arrays:
         """The particles as the user knows them."""
+
+
+class Axis(NamedTuple):
+    name: str
+    labels: Sequence[Any] = ()
+    """Text or whole numbers; none if its entries are only counted."""
+
+    @classmethod
+    def of_classes(cls, classes: np.ndarray) -> "Axis":
+        return cls(
+            "class", (classes if classes.dtype.kind == "i" else classes.astype(str)).tolist()
+        )
+
+
+class Annotation(NamedTuple):
+    """What ArviZ shows beside the sites."""
+
+    derived: Arrays
+    """Of every particle: the deterministic sites."""
+    axes: dict[tuple[str, int], Axis]
+    """By site, and the axis's place in one draw."""
 
 
 class State(NamedTuple):
@@ -45,6 +73,8 @@ class State(NamedTuple):
     ready: dict[str, Any] | None
     """JSON data that rebuilds a ready prior; None for the user's own."""
     arrays: Arrays
+    layout: Layout | None = None
+    """Of the dict that the model took, if it took one."""
 
 
 class Family(Protocol):
@@ -71,6 +101,9 @@ class Family(Protocol):
     def learn(self, rows: Rows, options: Options) -> "Family":
         """Fitted to these set-aside rows."""
 
+    def for_rows(self, rows: Rows) -> "Family":
+        """The same prior, for an analysis of other rows."""
+
     def prior_bound(self, rows: Rows, delta: float) -> float:
         """The test-set bound of a learned prior by itself."""
 
@@ -80,8 +113,10 @@ class Family(Protocol):
     def check(self, particles: np.ndarray, train_losses: np.ndarray, rows: Rows) -> None:
         """Raise unless the user's own functions give a few certified draws these losses."""
 
-    def warnings(self, particles: np.ndarray, counts: np.ndarray) -> list[str]:
+    def warnings(self, particles: np.ndarray, counts: np.ndarray, study: Study) -> list[str]:
         """Where the prior or this ensemble may not be what the user meant."""
+
+    def annotate(self, particles: np.ndarray, sites: Arrays, study: Study) -> Annotation: ...
 
     def state(self, particles: np.ndarray, counts: np.ndarray, x: np.ndarray) -> State: ...
 

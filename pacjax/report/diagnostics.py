@@ -20,6 +20,10 @@ _NOTABLE_DOUBT = 1e-3
 _REMEDY = "The bound still holds. result.extend() adds runs at no cost in delta"
 
 
+def _halves(chain: np.ndarray) -> np.ndarray:
+    return chain[: len(chain) // 2 * 2].reshape(2, -1)
+
+
 def summarise(draws: Draws) -> pd.DataFrame:
     """One row per quantity. A constant, like the training loss on a version space, has none."""
     from arviz_stats.base import array_stats  # slow to import
@@ -38,11 +42,20 @@ def summarise(draws: Draws) -> pd.DataFrame:
             bulk = float(array_stats.ess(chains, method="bulk"))
             tail = float(array_stats.ess(chains, method="tail", prob=(0.05, 0.95)))
             mcse = float(array_stats.mcse(chains, method="mean"))
-            r_hat = float(array_stats.rhat(chains if len(chains) > 1 else chains.reshape(2, -1)))
+            r_hat = float(array_stats.rhat(chains if len(chains) > 1 else _halves(chains[0])))
         sd = float(chains.std())
         ess = np.minimum([bulk, tail], num_distinct)
         table[name] = [chains.mean(), sd, max(mcse, sd / np.sqrt(num_distinct)), *ess, r_hat]
     return pd.DataFrame.from_dict(table, orient="index", columns=_COLUMNS)
+
+
+def worse_of(table: pd.DataFrame, by_run: pd.DataFrame) -> pd.DataFrame:
+    """The ensemble's chains would hide a run that disagrees, if it has little weight."""
+    table = table.reindex(by_run.index)
+    lowest = np.minimum(by_run["ess_bulk"], table["ess_bulk"].fillna(np.inf))
+    return by_run.assign(
+        ess_bulk=lowest, r_hat=np.maximum(by_run["r_hat"], table["r_hat"].fillna(0))
+    )
 
 
 def check_spread(run_log_masses: np.ndarray) -> list[str]:
@@ -66,8 +79,9 @@ def check_mixing(table: pd.DataFrame, draws: Draws) -> list[str]:
     if len(poor):
         found.append(
             f"Poor mixing in {', '.join(poor.index)}: R-hat is up to {poor['r_hat'].max():.2f} and "
-            f"ESS down to {poor['ess_bulk'].min():.0f}, so the draws may not represent the target. "
-            f"{_REMEDY}; more effort lengthens each. {RETRY}"
+            f"ESS down to {poor['ess_bulk'].min():.0f}, among the runs or in the ensemble, so the "
+            f"draws may not represent the target. {_REMEDY}; more effort lengthens each. "
+            f"{RETRY}"
         )
     ordered = np.sort(draws.particles[draws.chains.ravel()], axis=0)
     distinct = 1 + (np.diff(ordered, axis=0) != 0).sum(axis=0)

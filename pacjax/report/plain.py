@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pacjax.certificate.baselines import Baselines
 from pacjax.certificate.record import Record, estimates_mass
 
 
 def _convert(value: Any) -> Any:
+    if isinstance(value, Baselines):
+        return value.known()
     if isinstance(value, pd.DataFrame):
         return {str(name): row for name, row in value.to_dict("index").items()}
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
@@ -24,7 +27,9 @@ def _plain(value: Any) -> Any:
 
 def result_data(record: Record) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(Record)]
-    data = {name: _plain(getattr(record, name)) for name in [*names, "num_runs"]}
+    given = {name: getattr(record, name) for name in [*names, "num_runs"]}
+    by_class = record.class_bounds and {str(name): b for name, b in record.class_bounds.items()}
+    data = _plain(given | {"class_bounds": by_class})
     return data if estimates_mass(record) else data | {"log_mass": None, "log_mass_se": None}
 
 

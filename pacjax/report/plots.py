@@ -19,6 +19,8 @@ _BLUE, _RED, _GREY = _COLOURS[0], _COLOURS[1], "#999999"
 _MARKERS = "o^sDvP"
 _MAX_BARS = 40
 _MAX_NAME = 40
+# The commonest class's error is drawn if it is at most this many times the longest bar.
+_IN_SIGHT = 2
 
 
 def _axes(ax: "Axes | None", height: float = 4.0) -> "Axes":
@@ -55,10 +57,32 @@ def comparison(table: pd.DataFrame, delta: float, ax: "Axes | None") -> "Axes":
         words = [write(value) if math.isfinite(value) else absent for value in values]
         ax.bar_label(bars, words, padding=3, fontsize="small")
     longest = np.nan_to_num([bounds, held_out]).max() or 1.0
+    if (baseline := table["commonest_class_error"].min()) < _IN_SIGHT * longest:
+        ax.axvline(baseline, color="black", linestyle=":", label="commonest class")
+        longest = max(longest, baseline)
     ax.set_yticks(places, [_literal(name) for name in table.index])
     ax.set(xlim=(0, 1.15 * longest), ylim=(len(table) - 0.5, -0.5))
     ax.set_xlabel(f"loss (the certificates hold together with probability {1 - delta:.10g})")
-    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
+    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, fontsize="small")
+    return ax
+
+
+def curve(table: pd.DataFrame, delta: float, ax: "Axes | None") -> "Axes":
+    ax, sizes = _axes(ax), table.index.to_numpy(float)
+    for name, label, colour, style in (
+        ("bound", "certificate", _RED, "o-"),
+        ("test_loss", "held-out loss", _BLUE, "s-"),
+        ("train_loss", "training loss", _GREY, "^-"),
+        ("commonest_class_error", "commonest class's error", "black", ":"),
+    ):
+        if np.isfinite(values := table[name].to_numpy(float)).any():
+            ax.plot(sizes, values, style, color=colour, label=label, clip_on=False)
+    ax.set(xscale="log", ylim=(0, None), ylabel="loss")
+    ax.set_xticks(sizes, [f"{size:,.0f}" for size in sizes])
+    ax.set_xticks([], minor=True)
+    ax.set_xlabel(f"rows (the certificates hold together with probability {1 - delta:.10g})")
+    if ax.lines:
+        ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
     return ax
 
 

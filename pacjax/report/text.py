@@ -7,11 +7,13 @@ from typing import Any
 
 import pandas as pd
 
+from pacjax.certificate.baselines import COMMONEST, HOLDOUT
 from pacjax.certificate.record import Record, estimates_mass
 from pacjax.engines.contract import Target
 
-DIAGNOSTICS_TITLE = "Diagnostics (ArviZ; each run is one chain)"
-_WIDTH = 96
+DIAGNOSTICS_TITLE = "Diagnostics (ArviZ, on the certified draws)"
+_WIDTH, _MOST_CLASSES = 96, 10
+_ASK_FOR_HOLDOUT = "often tighter; in Python, result.baselines['holdout_bound'] computes it"
 _FORMATS = {"ess_bulk": "{:.0f}", "ess_tail": "{:.0f}", "r_hat": "{:.3f}"}
 
 
@@ -38,10 +40,12 @@ def name_target(target: Target, num_rows: int, custom_loss: bool) -> str:
     return target.kind
 
 
+def _claim(bound: float, delta: float) -> str:
+    return f"true loss <= {upward(bound)} with probability {1 - delta:.10g}"
+
+
 def headline(record: Record) -> str:
-    return (
-        f"Certificate: true loss <= {upward(record.bound)} with probability {1 - record.delta:.10g}"
-    )
+    return f"Certificate: {_claim(record.bound, record.delta)}"
 
 
 def scope(record: Record) -> str:
@@ -64,11 +68,30 @@ def _conditioning(record: Record, kind: str) -> str:
     return f"{record.target} (a soft target{why.get(record.settings['tolerance'], '')})"
 
 
+def _by_class(bounds: Mapping[Any, float]) -> str:
+    words = ", ".join(f"{name!s:.24}: {upward(bound)}" for name, bound in bounds.items())
+    if len(bounds) > _MOST_CLASSES or not (words.isascii() and words.isprintable()):
+        words = f"from {upward(min(bounds.values()))} to {upward(max(bounds.values()))}"
+    return f"{words} (a claim with a delta of its own)"
+
+
 def facts(record: Record, kind: str) -> list[tuple[str, str]]:
     """Labelled lines, the bounds first."""
-    lines = [("McAllester's bound", upward(record.bounds["mcallester"]))]
+    lines, known = [], record.baselines.known()
+    if known[COMMONEST] is not None:
+        words = f"{known[COMMONEST]:.4f} (the error of always answering it, on the certified rows)"
+        lines.append(("commonest class", words))
+    holdout, words = known[HOLDOUT], _ASK_FOR_HOLDOUT
+    if holdout is not None:
+        verdict = "tighter" if holdout < record.bound else "looser"
+        words = f"bound {upward(holdout)} ({verdict}; the same prior, trained on part of the rows "
+        words += "and tested on the rest)"
+    lines.append(("a plain hold-out", words))
+    lines.append(("McAllester's bound", upward(record.bounds["mcallester"])))
     if record.vote_bound is not None:
         lines.append(("majority vote's bound", upward(record.vote_bound)))
+    if record.class_bounds:
+        lines.append(("bounds by class", _by_class(record.class_bounds)))
     if record.prior_bound is not None:
         text = f"{upward(record.prior_bound)} (its test-set bound; a claim with a delta of its own)"
         lines.append(("learned prior alone", text))
@@ -92,8 +115,9 @@ def facts(record: Record, kind: str) -> list[tuple[str, str]]:
     used = next(iter(record.bounds))
     shares = [f"{v:.3g} {k}{' (used)' * (k == used)}" for k, v in record.delta_budget.items()]
     if (num_priors := record.settings["num_priors"]) > 1:
-        shares[-1] += f"; this prior's part of {record.delta:g}, among {num_priors}"
-    return [*lines, ("KL from the prior", f"{record.kl:.2f}"), ("delta", ", ".join(shares))]
+        shares[-1] += f"; this result's part of {record.delta:g}, among {num_priors}"
+    nats = f"{record.kl:.2f} nats, or {record.kl / record.num_certified:.3g} per row"
+    return [*lines, ("KL from the prior", nats), ("delta", ", ".join(shares))]
 
 
 def diagnostics_cells(record: Record) -> pd.DataFrame:
@@ -116,13 +140,38 @@ def report(record: Record, kind: str) -> str:
     return "\n".join(lines)
 
 
+def single_report(
+    bound: float, delta: float, train_loss: float, test_loss: float | None, kl: float
+) -> str:
+    held_out = "" if test_loss is None else f", held-out loss {test_loss:.4f}"
+    facts = f"  training loss {train_loss:.4f}{held_out}, KL from the prior {kl:.2f} nats"
+    return f"One classifier: {_claim(bound, delta)}\n{facts}"
+
+
+def trained_report(
+    bound: float, delta: float, num_errors: int, num_rows: int, baseline: float
+) -> str:
+    words = (
+        f"It made {num_errors:,} errors on {num_rows:,} rows; always answering the commonest class "
+        f"errs on {baseline:.4f} of them{', which the bound does not beat' * (bound >= baseline)}. "
+        "The bound holds if they are independent draws from the data's distribution, and played no "
+        "part in training or choosing the model."
+    )
+    return f"Certificate: {_claim(bound, delta)}\n{wrap(words)}"
+
+
 def comparison_parts(
-    table: pd.DataFrame, results: Mapping[Any, Record], delta: float, kinds: list[str]
+    table: pd.DataFrame,
+    results: Mapping[Any, Record],
+    delta: float,
+    kinds: list[str],
+    what: str = "priors",
 ) -> tuple[str, pd.DataFrame, list[str]]:
     """A headline, cells and remarks. ``kinds`` are those of the results' targets."""
     head = (
-        f"Certificates for {len(table)} priors, all true at once with probability {1 - delta:.10g}"
+        f"Certificates for {len(table)} {what}, all true at once with probability {1 - delta:.10g}"
     )
+    table = table if "tied_with" in table else table.assign(tied_with="")
     return head, _cells(table, kinds) if results else pd.DataFrame(), _remarks(table, results)
 
 
@@ -136,6 +185,7 @@ def _cells(table: pd.DataFrame, kinds: list[str]) -> pd.DataFrame:
         masses = done[["log_mass", "log_mass_se"]].to_numpy()
         shown["ln Z"] = ["" if math.isnan(v) else f"{v:.1f} +/- {e:.1f}" for v, e in masses]
     shown["KL"] = done["kl"].map("{:.1f}".format)
+    shown["KL/row"] = done["kl_per_row"].map("{:.3f}".format)
     shown["train"] = done["train_loss"].map("{:.3f}".format)
     if done["test_loss"].notna().any():
         shown["held-out"] = done["test_loss"].map("{:.3f}".format)
@@ -147,7 +197,11 @@ def _cells(table: pd.DataFrame, kinds: list[str]) -> pd.DataFrame:
 def _remarks(table: pd.DataFrame, results: Mapping[Any, Record]) -> list[str]:
     ties = table["tied_with"].items()
     remarks = [f"~ {name} is within Monte Carlo error of {rest}." for name, rest in ties if rest]
+    if len(errors := table["commonest_class_error"].dropna().map("{:.4f}".format).unique()):
+        span = errors[0] if len(errors) == 1 else f"{min(errors)} to {max(errors)}"
+        remarks.insert(0, f"Always answering the commonest class errs on {span} of the rows.")
     remarks += [f"{name} failed. {why}" for name, why in table["error"].items() if why]
+    remarks += [f"A plain hold-out is {_ASK_FOR_HOLDOUT}."] * bool(results)
     remarks += [f"{name}: {w}" for name, result in results.items() for w in result.warnings]
     notes = [result.notes for result in results.values()]
     return remarks + [note for note in next(iter(notes), ()) if all(note in n for n in notes)]

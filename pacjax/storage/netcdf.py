@@ -1,6 +1,7 @@
 """The container of a saved result: groups of arrays in netCDF-4, with a version and a checksum."""
 
 import hashlib
+import io
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from pacjax.data.arrays import Arrays
-from pacjax.storage.files import PathLike, write_atomically
+from pacjax.storage.files import PathLike
 from pacjax.storage.groups import make_group
-from pacjax.storage.versions import SCHEMAS, Document, oldest_for, upgrade
+from pacjax.storage.versions import SCHEMAS, Document, upgrade
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
@@ -32,7 +33,7 @@ def _checksum(arrays: Iterable[np.ndarray]) -> np.ndarray:
     return np.frombuffer(digest.digest(), np.uint8)
 
 
-def write(path: PathLike, header: Any, groups: Mapping[str, Any], attrs: dict[str, Any]) -> None:
+def encode(header: Any, groups: Mapping[str, Any], attrs: dict[str, Any], version: int) -> bytes:
     """``header`` is JSON data, ``groups`` are Datasets, and ``attrs`` are for people."""
     import xarray  # slow to import
 
@@ -43,9 +44,9 @@ def write(path: PathLike, header: Any, groups: Mapping[str, Any], attrs: dict[st
     checksum = _checksum([text, *(_storable(values) for *_, values in contents)])
     nodes = {title: group.map(_storable, keep_attrs=True) for title, group in groups.items()}
     nodes["pacjax"] = make_group({"json": text, "sha256": checksum})
-    nodes["/"] = xarray.Dataset(attrs=attrs | {"pacjax_format": oldest_for(header)})
+    nodes["/"] = xarray.Dataset(attrs=attrs | {"pacjax_format": version})
     # Built in memory, since HDF5 does not recover from a full disk.
-    write_atomically(path, bytes(xarray.DataTree.from_dict(nodes).to_netcdf(engine="h5netcdf")))
+    return bytes(xarray.DataTree.from_dict(nodes).to_netcdf(engine="h5netcdf"))
 
 
 def _read_checked(file: Any) -> Document:
@@ -67,19 +68,22 @@ def damaged(path: PathLike, error: Exception) -> ValueError:
     )
 
 
-def read(path: PathLike) -> Document:
-    """In the newest format. Coordinates are left out."""
+def read(path: PathLike, content: bytes | None = None) -> Document:
+    """In the newest format, without coordinates. With ``content``, ``path`` only names it."""
     import h5py  # slow to import
 
     version, newest = None, max(SCHEMAS)
-    with Path(path).expanduser().open("rb") as stream:
+    with Path(path).expanduser().open("rb") if content is None else io.BytesIO(content) as stream:
         if stream.read(len(_SIGNATURE)) == _SIGNATURE:
             try:
                 with h5py.File(stream, "r") as file:
                     if "pacjax_format" in file.attrs:
                         version = int(np.asarray(file.attrs["pacjax_format"]).item())
                     if version is not None and version <= newest:
-                        return upgrade(version, _read_checked(file))
+                        document = _read_checked(file)
+                        return (
+                            document if "comparison" in document[0] else upgrade(version, document)
+                        )
             except Exception as error:  # HDF5 raises every kind on bad bytes
                 raise damaged(path, error) from error
     if version is None:

@@ -9,15 +9,17 @@ import pandas as pd
 
 from pacjax import __version__
 from pacjax.bounds.events import Event
+from pacjax.certificate.baselines import Baselines
 from pacjax.certificate.record import Draws, Record
 from pacjax.data.arrays import Arrays
 from pacjax.data.encoder import Encoder
+from pacjax.data.named import Field, Layout
 from pacjax.data.study import Features
-from pacjax.families.base import State
-from pacjax.storage import format1, netcdf
+from pacjax.families.base import Annotation, Axis, State
+from pacjax.storage import format1, format3, netcdf
 from pacjax.storage.files import PathLike
 from pacjax.storage.groups import arviz_groups, make_group, safe_name
-from pacjax.storage.versions import conform
+from pacjax.storage.versions import SCHEMAS, Document, conform, oldest_for
 
 _LIBRARIES = ("jax", "jaxlib", "numpyro", "numpy", "scipy", "optax", "arviz-stats")
 
@@ -31,6 +33,8 @@ class Saved(NamedTuple):
     state: State
     versions: dict[str, str]
     """Of the libraries that made the result."""
+    annotation: Annotation
+    poor_mixing: bool
 
 
 def library_versions() -> dict[str, str]:
@@ -56,13 +60,18 @@ def _pack_record(record: Record) -> dict[str, Any]:
         "run_log_masses": record.run_log_masses.tolist(),
         "classes": None if record.classes is None else _pack_classes(record.classes),
         "diagnostics": record.diagnostics.to_dict("split"),
+        "class_bounds": list((record.class_bounds or {}).values()),
+        "baselines": record.baselines.known(),
     }
 
 
 def _unpack_record(packed: dict[str, Any]) -> Record:
+    classes, each = packed["classes"] and _unpack_classes(packed["classes"]), packed["class_bounds"]
     converted = {
+        "class_bounds": dict(zip(classes.tolist(), each, strict=True)) if each else None,
+        "baselines": Baselines(packed["baselines"]),
         "run_log_masses": np.array(packed["run_log_masses"], np.float64),
-        "classes": packed["classes"] and _unpack_classes(packed["classes"]),
+        "classes": classes,
         "diagnostics": pd.DataFrame(**packed["diagnostics"], dtype=np.float64),
         "warnings": tuple(packed["warnings"]),
         "notes": tuple(packed["notes"]),
@@ -75,8 +84,8 @@ def _unchained(draws: Draws) -> np.ndarray:
     return np.setdiff1d(np.arange(len(draws.counts)), draws.chains)
 
 
-def save(path: PathLike, saved: Saved) -> None:
-    record, draws, sites, features, (kind, ready, arrays), versions = saved
+def encode(saved: Saved) -> bytes:
+    record, draws, sites, features, (kind, ready, arrays, layout), versions, annotation, _ = saved
     encoder = features.encoder and features.encoder.to_dict()
     prior = {"kind": kind, "ready": ready, "row_shape": features.row_shape, "encoder": encoder}
     header: dict[str, Any] = {
@@ -87,10 +96,17 @@ def save(path: PathLike, saved: Saved) -> None:
     header |= {"max_log_ratio": draws.max_log_ratio, "bound_se": draws.bound_se}
     header |= {"sites": [*sites], "stats": [*draws.stats], "predictor_arrays": [*arrays]}
     header["event"] = draws.event._asdict()
-    rest = _unchained(draws)
-    groups = arviz_groups(record, draws, sites) | {
+    header |= {"derived": [*annotation.derived], "poor_mixing": saved.poor_mixing}
+    fields = features.layout.fields if features.layout else ()
+    header |= {"fields": [field._asdict() for field in fields], "takes_dict": layout is not None}
+    header["axes"] = [
+        {"site": site, "place": place, **axis._asdict()}
+        for (site, place), axis in annotation.axes.items()
+    ]
+    rest, shown = _unchained(draws), sites | annotation.derived
+    groups = arviz_groups(record, draws, sites, annotation) | {
         "pacjax_draws": make_group({name: getattr(draws, name) for name in format1.DRAWS}),
-        "pacjax_other_sites": make_group({n: a[rest] for n, a in sites.items()}),
+        "pacjax_other_sites": make_group({n: a[rest] for n, a in shown.items()}),
         "pacjax_other_stats": make_group({n: a[rest] for n, a in draws.stats.items()}),
         "pacjax_predictor": make_group(arrays),
     }
@@ -99,7 +115,8 @@ def save(path: PathLike, saved: Saved) -> None:
         "data_fingerprint": record.settings["fingerprint"],
         "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
     }
-    netcdf.write(path, conform(format1.HEADER, header), groups, attrs)
+    version = oldest_for(conform(format3.HEADER, header))
+    return netcdf.encode(conform(SCHEMAS[version], header), groups, attrs, version)
 
 
 def _per_particle(names: list[str], chained: Arrays, others: Arrays, draws: Draws) -> Arrays:
@@ -111,8 +128,12 @@ def _per_particle(names: list[str], chained: Arrays, others: Arrays, draws: Draw
     return whole
 
 
-def load(path: PathLike) -> Saved:
-    header, groups = netcdf.read(path)
+def decode(content: bytes, source: PathLike) -> Saved:
+    return unpack(netcdf.read(source, content), source)
+
+
+def unpack(document: Document, source: PathLike) -> Saved:
+    header, groups = document
     try:
         arrays: dict[str, Any] = {name: groups["pacjax_draws"][name] for name in format1.DRAWS}
         arrays |= {name: header[name] for name in ("max_log_ratio", "bound_se")}
@@ -122,15 +143,21 @@ def load(path: PathLike) -> Saved:
         stats = _per_particle(
             header["stats"], groups["sample_stats"], groups["pacjax_other_stats"], draws
         )
-        sites = _per_particle(
-            header["sites"], groups["posterior"], groups["pacjax_other_sites"], draws
+        sites, derived = (
+            _per_particle(header[key], groups["posterior"], groups["pacjax_other_sites"], draws)
+            for key in ("sites", "derived")
         )
+        axes = {(a["site"], a["place"]): Axis(a["name"], a["labels"]) for a in header["axes"]}
+        fields = [
+            Field(**f | {"shape": (*f["shape"],), "columns": (*f["columns"],)})
+            for f in header["fields"]
+        ]
+        layout = Layout(tuple(fields)) if fields else None
         own = {n: groups["pacjax_predictor"][safe_name(n)] for n in header["predictor_arrays"]}
         encoder = prior["encoder"] and Encoder.from_dict(prior["encoder"])
-        features = Features(tuple(prior["row_shape"]), encoder)
-        state = State(prior["kind"], prior["ready"], own)
-        return Saved(
-            record, draws._replace(stats=stats), sites, features, state, header["versions"]
-        )
+        features = Features(tuple(prior["row_shape"]), encoder, layout)
+        state = State(prior["kind"], prior["ready"], own, layout if header["takes_dict"] else None)
+        rest = header["versions"], Annotation(derived, axes), header["poor_mixing"]
+        return Saved(record, draws._replace(stats=stats), sites, features, state, *rest)
     except (LookupError, TypeError, ValueError) as error:
-        raise netcdf.damaged(path, error) from error
+        raise netcdf.damaged(source, error) from error

@@ -51,6 +51,11 @@ def is_masked(fn: Any) -> bool:
     return fn._mask is not True
 
 
+def is_scan(message: dict[str, Any]) -> bool:
+    """Of NumPyro's control flow. Its ``args`` are the body, carry, items, length and direction."""
+    return message["fn"].__name__ == "scan_wrapper"
+
+
 def body(traced: Any) -> Any:
     """A traced function's equations. JAX 0.10 wraps them in an object that holds the constants."""
     return getattr(traced, "jaxpr", traced)

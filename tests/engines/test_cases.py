@@ -23,7 +23,10 @@ LINEAR = priors.linear(intercept=False)
 def check(result, truth, largest_error=0.15, known_to=1e-4):
     assert result.log_mass_se < largest_error
     assert abs(result.log_mass - truth) < 3.5 * result.log_mass_se + known_to
-    assert not result.warnings
+    # Where the labels are random or too few, the report must say so, and nothing else.
+    baseline = result.baselines["commonest_class_error"]
+    shows_nothing = baseline is not None and 0 < baseline <= result.bound
+    assert ["no better than always" in words for words in result.warnings] == [True] * shows_nothing
 
 
 def threshold(law):

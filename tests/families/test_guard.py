@@ -1,5 +1,7 @@
 """The user's own model and loss, run plainly, must agree with what the certificate used."""
 
+import dataclasses
+
 import datasets
 import jax
 import jax.numpy as jnp
@@ -33,14 +35,15 @@ def check_prior(model, x, loss=None):
     compiled, rows = compile_model(model, x), Rows(x, index, index)
     frozen = loss and Loss.of(loss, compiled.hypotheses.score_shape, rows)
     classifiers = ModelClassifiers(compiled.hypotheses, frozen)
-    ModelGuard(model, compiled.likelihood, LossGuard(loss, frozen)).check_prior(classifiers, rows)
+    ModelGuard(compiled.call, LossGuard(loss, frozen)).check_prior(classifiers, rows)
     return classifiers.scores(np.ones((1, compiled.hypotheses.num_noise)), x)
 
 
 @pytest.mark.slow
 def test_a_frozen_model_that_is_another_function_is_caught(monkeypatch):
     def mistaken(model, x, **options):
-        return compile_model(lambda x: model(x) + 0.01, x, **options)
+        other = compile_model(lambda x: model(x) + 0.01, x, **options)
+        return dataclasses.replace(other, call=dataclasses.replace(other.call, model=model))
 
     monkeypatch.setattr("pacjax.families.model.family.compile_model", mistaken)
     for prior in (linear, priors.linear()):

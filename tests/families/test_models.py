@@ -42,6 +42,10 @@ LAWS = {
     "poisson": lambda: dist.Poisson(3.5),
     "categorical": lambda: dist.Categorical(MIX),
     "mixture": lambda: dist.MixtureSameFamily(dist.Categorical(MIX), dist.Normal(10 * MIX, MIX)),
+    "random walk": lambda: dist.GaussianRandomWalk(0.5, 4),
+    "matrix": lambda: dist.MatrixNormal(jnp.ones((2, 2)), TRIL, 2 * np.tril(TRIL.T + 1)),
+    "neighbours": lambda: dist.CAR(jnp.ones(3), 0.8, 2.0, 1 - np.eye(3)),
+    "direction": lambda: dist.ProjectedNormal(3 * MIX),
     "by its inverse cdf": lambda: dist.Kumaraswamy(2.0, 3.0),
     "by its own sampler": lambda: dist.Geometric(0.3),
 }

@@ -7,11 +7,18 @@ import arviz as az
 import matplotlib
 import matplotlib.pyplot as plt
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from released import FIXTURES
 
 import pacjax
-from pacjax.storage.groups import safe_name
+from pacjax.data.options import Options
+from pacjax.data.study import make_study
+from pacjax.families.base import Axis
+from pacjax.families.model.family import ModelFamily
+from pacjax.storage.groups import make_group, safe_name
 
 matplotlib.use("agg")
 PATH = FIXTURES / "format1_linear_table.nc"
@@ -39,6 +46,77 @@ def test_each_live_run_is_a_chain(result):
 def test_arviz_plots_it(result, plot):
     getattr(az, plot)(result.to_arviz(), var_names=["b"])
     plt.close("all")
+
+
+def plated(x):
+    with numpyro.plate("inputs", x.shape[1]):
+        return x @ numpyro.sample("w", dist.Normal())
+
+
+def fixed_sizes(x):
+    """Only w runs over the three columns."""
+    w, other = (numpyro.sample(name, dist.Normal(np.zeros(3))) for name in ("w", "other"))
+    return x @ w + other.sum()
+
+
+def four_classes(x):
+    w = numpyro.sample("w", dist.Normal().expand([x.shape[1], 4]).to_event(2))
+    return x @ w + numpyro.sample("b", dist.Normal(np.zeros(4)))
+
+
+def cutpoints(x, y=None):
+    shares = numpyro.sample("shares", dist.Dirichlet(np.ones(4)))
+    cuts = numpyro.deterministic("cuts", dist.transforms.SimplexToOrderedTransform()(shares))
+    numpyro.sample("y", dist.OrderedLogistic(x[:, 0], cuts), obs=y)
+
+
+COLUMNS, CLASSES = ["age", "dose/mg", "σ"], ["a", "b", "c", "d"]
+
+
+@pytest.mark.parametrize(
+    ("prior", "num_classes", "expected"),
+    [
+        (plated, 2, {"w": {"inputs": COLUMNS}}),
+        (fixed_sizes, 2, {"w": {"column": COLUMNS}, "other": {"other_dim_0": [0, 1, 2]}}),
+        (cutpoints, 4, {"shares": {"class": CLASSES}, "cuts": {"cuts_dim_0": [0, 1, 2]}}),
+        (four_classes, 4, {"w": {"column": COLUMNS, "class": CLASSES}, "b": {"class": CLASSES}}),
+        (
+            pacjax.priors.mlp(3),
+            3,
+            {
+                "w0": {"column": COLUMNS, "w0_dim_1": [0, 1, 2]},
+                "b0": {"b0_dim_0": [0, 1, 2]},
+                "w_out": {"w_out_dim_0": [0, 1, 2], "class": CLASSES[:3]},
+                "b_out": {"class": CLASSES[:3]},
+            },
+        ),
+    ],
+)
+def test_axes_are_named_by_what_they_run_over_and_not_by_size(prior, num_classes, expected):
+    x = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 3)), columns=COLUMNS)
+    study = make_study(x, np.resize(CLASSES[:num_classes], 40), None, None, Options())
+    family, study = ModelFamily.of(prior, study, Options())
+    particles = np.zeros((1, family.classifiers.hypotheses.num_noise), np.float32)
+    sites = family.classifiers.sites(particles)
+    derived, axes = family.annotate(particles, sites, study)
+    group = make_group(sites | derived, ("draw",), axes)
+    found = {n: {d: v[d].values.tolist() for d in v.dims[1:]} for n, v in group.items()}
+    assert found == expected and all(list(found[n]) == list(expected[n]) for n in found)
+
+
+def test_an_axis_keeps_its_labels_if_its_name_is_taken():
+    axes = {("w", 0): Axis("column", ["a\0", "\udc80"]), ("w", 1): Axis("draw")}
+    group = make_group({"w": np.ones((2, 2)), "column": np.ones(3)}, (), axes)
+    assert group["w"].dims == ("w_dim_0", "%64raw") and group["w_dim_0"][0] == r"a\0"
+    assert group.to_netcdf(engine="h5netcdf")
+
+
+def test_a_file_has_the_names_and_the_deterministic_sites():
+    opened = az.from_netcdf(FIXTURES / "format3_groups.nc").posterior
+    assert opened["level"].dims == ("chain", "draw", "groups")
+    np.testing.assert_allclose(opened["level"], 2 * opened["raw"])
+    summary = az.summary(pacjax.load(FIXTURES / "format3_frame.nc").to_arviz(), kind="stats")
+    assert list(summary.index) == ["b", "w[size/cm]", "w[colour=grün]", "w[colour=red]"]
 
 
 def test_names_are_escaped_reversibly():

@@ -66,6 +66,7 @@ def assert_same_result(first, second):
     assert_same(first._draws._asdict(), second._draws._asdict())
     assert_same(first.samples, second.samples)
     assert repr(first) == repr(second)
+    assert first.to_arviz().posterior.identical(second.to_arviz().posterior)
     assert first.quantile_bound(0.3) == second.quantile_bound(0.3)
 
 
@@ -236,7 +237,7 @@ def test_bad_files_get_a_clear_error(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda file: file.attrs.modify("pacjax_format", 3), "format 3.*Upgrade pacjax"),
+        (lambda file: file.attrs.modify("pacjax_format", 4), "format 4.*Upgrade pacjax"),
         (lambda file: file.attrs.pop("pacjax_format"), "not a pacjax result"),
         (lambda file: file.pop("posterior"), "damaged"),
         (lambda file: file["pacjax_draws/counts"].__setitem__(0, 99), "checksum"),

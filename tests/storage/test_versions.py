@@ -11,13 +11,13 @@ import pacjax
 from pacjax.bounds.events import Event
 from pacjax.certificate.record import Draws, Record
 from pacjax.data.options import Options
-from pacjax.storage import format1, netcdf, versions
+from pacjax.storage import format1, format3, netcdf, versions
 
 RBF = FIXTURES / "format1_rbf.nc"
 
 
 def test_a_new_field_needs_a_new_format():
-    assert set(format1.RECORD) == {field.name for field in dataclasses.fields(Record)}
+    assert set(format3.RECORD) == {field.name for field in dataclasses.fields(Record)}
     assert set(format1.RECORD["settings"]) == {*Options().describe(""), "device", "fingerprint"}
     assert tuple(format1.HEADER["event"]) == Event._fields
     assert set(Draws._fields) - {*format1.DRAWS, *format1.HEADER} == {"kind"}  # part of the target
@@ -30,14 +30,22 @@ def test_every_format_leads_to_the_newest():
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("format1_*.nc")), ids=lambda path: path.stem)
 def test_the_schema_names_all_that_the_release_wrote(path):
     with h5py.File(path) as file:
-        assert netcdf.read(path)[0] == json.loads(file["pacjax/json"][...].tobytes())["header"]
+        written = json.loads(file["pacjax/json"][...].tobytes())["header"]
+    migrated = written | format3.BLANK | {"record": written["record"] | format3.BLANK_RECORD}
+    assert netcdf.read(path)[0] == migrated
+
+
+def test_an_old_result_has_what_can_be_worked_out_and_nothing_else():
+    result = pacjax.load(RBF)
+    assert result.class_bounds is None and set(result.baselines.values()) == {None}
+    assert result.bound < result.single().bound and "commonest" not in str(result)
 
 
 def test_a_migration_is_applied(monkeypatch):
-    monkeypatch.setitem(versions.SCHEMAS, 3, format1.HEADER | {"new": int})
-    monkeypatch.setitem(versions.MIGRATIONS, 2, lambda old: (old[0] | {"new": 7}, old[1]))
+    monkeypatch.setitem(versions.SCHEMAS, 4, format3.HEADER | {"new": int})
+    monkeypatch.setitem(versions.MIGRATIONS, 3, lambda old: (old[0] | {"new": 7}, old[1]))
     assert netcdf.read(RBF)[0]["new"] == 7
-    monkeypatch.setitem(versions.MIGRATIONS, 2, lambda old: old)
+    monkeypatch.setitem(versions.MIGRATIONS, 3, lambda old: old)
     with pytest.raises(ValueError, match="lacks new"):
         pacjax.load(RBF)
 

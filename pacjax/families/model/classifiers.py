@@ -1,12 +1,14 @@
 """Losses and votes of a model's hypotheses on many rows, by jit and vmap, in bounded memory."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.experimental import checkify
 
 from pacjax import devices
 from pacjax.data.arrays import Rows, as_traced, as_working, padded
@@ -20,6 +22,7 @@ from pacjax.tracing.watch import Watch
 # Values that one chunk may hold in its widest layer: 32 MB of float32.
 _CHUNK_VALUES = 1 << 23
 _MIN_CHUNK_ROWS, _MAX_CHUNK_ROWS, _MAX_CHUNK_PARTICLES = 64, 4096, 256
+_CHECKED_ROWS = 1024
 # A callback is watched at draws from the prior, some of them stretched to reach its tails.
 _WATCHED_SCALES = np.array([1, 1, 2, 4])[:, None]
 
@@ -39,7 +42,8 @@ def _chunk_losses(
     terms, zeros = tuple(t.astype(scores.dtype) for t in terms), (np.zeros((), scores.dtype),) * 3
     sums = jax.lax.reduce(terms, zeros, lambda a, b: tuple(map(jnp.add, a, b)), (1,))
     extremes = jnp.array([0, 1]) if loss is None else jnp.stack([values.min(), values.max()])
-    return (*sums, extremes)
+    own = rows.index[:, None] == jnp.arange(scores.shape[2] if scores.ndim == 3 else 2)
+    return (*sums, terms[0] @ own.astype(scores.dtype), extremes)
 
 
 @Shared
@@ -53,6 +57,15 @@ def _chunk_votes(hypotheses: Hypotheses, z: Array, x: Array, shares: Array) -> t
     return jnp.tensordot(shares, picks.astype(shares.dtype), 1), jnp.tensordot(shares, scores, 1)
 
 
+@Shared
+def _out_of_range(hypotheses: Hypotheses, x: Array) -> checkify.Error:
+    def scores(rows: Array) -> Array:
+        one = functools.partial(hypotheses.score_row, hypotheses.params, hypotheses.centre)
+        return jax.vmap(one)(rows)
+
+    return checkify.checkify(scores, checkify.index_checks)(x)[0]
+
+
 _chunk_scores = Shared(Hypotheses.scores)
 _chunk_sites = Shared(Hypotheses.sites)
 
@@ -64,6 +77,22 @@ class ModelClassifiers:
     hypotheses: Hypotheses
     loss: Loss | None = None
     watch: Watch | None = None
+    has_indices: bool = False
+    """Whether the model got whole numbers in a dict."""
+
+    def check_indices(self, x: np.ndarray) -> None:
+        """JAX would silently take the last group for one that the model lacks."""
+        if not self.has_indices:
+            return
+        x, (_, size) = self.inputs(x), self._chunk_shape(_CHECKED_ROWS)
+        with devices.precision(self.hypotheses.dtype):
+            for span in spans(len(x), size):
+                if words := _out_of_range(self.hypotheses, padded(x[span], size)).get():
+                    raise ValueError(
+                        "A whole number in x is too large for the array that it indexes in the "
+                        f"model ({words.strip(' .')}). Number the groups from 0, and give the "
+                        "model room for every group that can occur."
+                    )
 
     def watched(self, x: np.ndarray) -> "ModelClassifiers":
         """A model with a callback is checked at these rows before each use from now on."""
@@ -116,37 +145,42 @@ class ModelClassifiers:
         y = rows.index if loss is None else loss.labels(rows, dtype)
         rows = Rows(self.inputs(rows.x), y, rows.index)
         num_particles, num_rows = self._chunk_shape(len(rows.x))
-        parts = list(spans(len(rows.x), num_rows))
+        parts, (num_classes,) = (
+            list(spans(len(rows.x), num_rows)),
+            self.hypotheses.score_shape or (2,),
+        )
         chunks = [Rows(*(padded(array[part], num_rows) for array in rows)) for part in parts]
         masks = [np.arange(num_rows) < part.stop - part.start for part in parts]
 
         def sums(span: slice) -> np.ndarray:
             z = jnp.asarray(padded(particles[span], num_particles), dtype)
-            total = np.zeros((3, num_particles))
+            total = np.zeros((3 + num_classes, num_particles))
             for part, chunk, real in zip(parts, chunks, masks, strict=True):
                 devices.check_cancelled()
-                *found, extremes = jax.device_get(
+                *found, by_class, extremes = jax.device_get(
                     _chunk_losses(self.hypotheses, z, chunk, real, loss)
                 )
                 check_loss_range(*np.asarray(extremes, float))
                 if exact is not None:
                     scores = np.asarray(_chunk_scores(self.hypotheses, z, chunk.x))[:, real]
                     found[0] = exact.on_host(scores, given.take(part), np.float64).sum(axis=1)
-                total += np.asarray(found, np.float64)
+                total += np.vstack([*found, by_class.T], dtype=np.float64)
             return total[:, : span.stop - span.start]
 
         with devices.precision(dtype):
             done = devices.map_everywhere(sums, list(spans(len(particles), num_particles)))
-        totals, margin_sums, non_finite = np.concatenate(done, axis=1)
+        totals, margin_sums, non_finite, *class_totals = np.concatenate(done, axis=1)
         if loss is not None:  # a count is exact, but a sum of fractions may have rounded down
             whole = totals == np.round(totals)
             totals = np.where(whole, totals, totals * (1 + num_rows * np.finfo(dtype).eps / 2))
-        return Evaluation(totals, margin_sums / len(rows.x), int(non_finite.sum()))
+        found = Evaluation(totals, margin_sums / len(rows.x), int(non_finite.sum()))
+        return found._replace(class_totals=np.transpose(class_totals)) if loss is None else found
 
     def _averages(
         self, particles: np.ndarray, shares: np.ndarray, x: np.ndarray, which: int
     ) -> np.ndarray:
         self.check_unchanged()
+        self.check_indices(x)
         dtype, x = self.hypotheses.dtype, self.inputs(x)
         num_particles, num_rows = self._chunk_shape(len(x))
 
@@ -167,6 +201,10 @@ class ModelClassifiers:
 
     def mean_scores(self, particles: np.ndarray, shares: np.ndarray, x: np.ndarray) -> np.ndarray:
         return self._averages(particles, shares, x, 1)
+
+    def moments(self, particle: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, None]:
+        self.check_indices(x)
+        return self.scores(particle[None], x)[0], None
 
     def sites(self, particles: np.ndarray) -> dict[str, np.ndarray]:
         self.check_unchanged()

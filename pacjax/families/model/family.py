@@ -7,20 +7,54 @@ import numpy as np
 
 from pacjax import bounds, devices
 from pacjax.data.arrays import Arrays, Rows, as_working
+from pacjax.data.columns import listed
+from pacjax.data.named import has_indices
 from pacjax.data.options import Options
 from pacjax.data.study import Study
 from pacjax.errors import RETRY
-from pacjax.families.base import Classifiers, State
-from pacjax.families.guard import LossGuard
+from pacjax.families import scale
+from pacjax.families.base import Annotation, Classifiers, State
+from pacjax.families.guard import NUM_CHECKED, LossGuard
+from pacjax.families.model import likelihoods
+from pacjax.families.model.calling import Call
 from pacjax.families.model.classifiers import ModelClassifiers
+from pacjax.families.model.derived import derived_values, freeze_derived
 from pacjax.families.model.guard import ModelGuard
 from pacjax.families.model.hypotheses import Compiled, Hypotheses, compile_model
+from pacjax.families.model.naming import name_axes
 from pacjax.families.model.saving import describe_model, restore_model
 from pacjax.priors.networks import Network
 from pacjax.priors.trees import Tree, tree
+from pacjax.tracing.program import Program
 
 # A share of the draws in a tail that floats follow only roughly, worth a warning.
 _NOTABLE_TAIL = 0.1
+# Of draws from the prior, to see its scale.
+_NUM_BATCHES = 8
+
+
+def _as_read_by(call: Call, study: Study) -> Study:
+    if call.layout is None:
+        return study
+    layout = call.layout.without([*call.left_out, call.label_key or ""])
+    note = f"The model has no argument for {listed(call.left_out)} of x, which it does not see."
+    return dataclasses.replace(
+        study,
+        features=dataclasses.replace(study.features, layout=layout),
+        notes=study.notes + (note,) * bool(call.left_out),
+    )
+
+
+def _check_gives_classes(compiled: Compiled, x: np.ndarray) -> None:
+    law = compiled.law or object
+    if issubclass(law, likelihoods.CENTRED):
+        raise ValueError(
+            f"The model ends in the {law.__name__} site {compiled.call.likelihood!r}, so its "
+            "scores are real values and not classes. Pass a loss= with values in [0, 1], such as "
+            "lambda scores, y: jnp.minimum((scores - y) ** 2, 1)."
+        )
+    if issubclass(law, likelihoods.BINOMIAL):
+        ModelGuard(compiled.call, LossGuard(None, None)).check_one_trial(x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +65,7 @@ class ModelFamily:
     compiled: Compiled
     classifiers: ModelClassifiers
     guard: ModelGuard
+    derived: Program | None = None
 
     @staticmethod
     def takes(prior: Any) -> bool:
@@ -46,14 +81,22 @@ class ModelFamily:
         x = as_working(study.rows.x, devices.working_dtype())
         if ready and study.classes is not None:
             prior = dataclasses.replace(prior, num_classes=len(study.classes))
-        compiled = compile_model(prior, x, check_key=not ready)
-        shape = compiled.hypotheses.score_shape
-        study = study.for_scores(shape, options.loss is not None)
-        guard = ModelGuard(prior, compiled.likelihood, LossGuard.of(options.loss, shape, study))
-        classifiers = ModelClassifiers(compiled.hypotheses, guard.losses.loss)
+        layout = None if ready else study.features.layout
+        compiled = compile_model(prior, x, layout=layout, check_key=not ready)
+        hypotheses, call = compiled.hypotheses, compiled.call
+        if options.loss is None:
+            _check_gives_classes(compiled, x)
+        study = _as_read_by(
+            call, study.for_scores(hypotheses.score_shape, options.loss is not None)
+        )
+        guard = ModelGuard(call, LossGuard.of(options.loss, hypotheses.score_shape, study))
+        classifiers = ModelClassifiers(hypotheses, guard.losses.loss, None, has_indices(layout))
+        for rows in filter(None, (study.rows, study.prior_rows, study.test)):
+            classifiers.check_indices(rows.x)
         if options.loss is not None or not ready:
             guard.check_prior(classifiers, study.rows)
-        return cls(compiled, classifiers.watched(study.rows.x), guard), study
+        derived = freeze_derived(call, hypotheses, x) if compiled.has_derived else None
+        return cls(compiled, classifiers.watched(study.rows.x), guard, derived), study
 
     @property
     def dtype(self) -> np.dtype:
@@ -67,6 +110,9 @@ class ModelFamily:
         from pacjax.families.model.learning import learn  # optax is slow to import
 
         return self.with_hypotheses(learn(self.compiled, rows, self.classifiers.loss, options))
+
+    def for_rows(self, rows: Rows) -> Self:
+        return self
 
     def prior_bound(self, rows: Rows, delta: float) -> float:
         centre = np.zeros((1, self.classifiers.hypotheses.num_noise), self.dtype)
@@ -85,8 +131,13 @@ class ModelFamily:
         resolution = model.score_row.structure.resolution
         self.guard.losses.check_means(scores, train_losses, rows, resolution)
 
-    def warnings(self, particles: np.ndarray, counts: np.ndarray) -> list[str]:
+    def warnings(self, particles: np.ndarray, counts: np.ndarray, study: Study) -> list[str]:
         model, found = self.classifiers.hypotheses, []
+        if study.classes is None:
+            rows = study.rows.take(slice(scale.NUM_ROWS))
+            z = np.random.default_rng(0).normal(size=(_NUM_BATCHES, NUM_CHECKED, model.num_noise))
+            scores = np.concatenate([self.classifiers.scores(batch, rows.x) for batch in z])
+            found += scale.check_labels_in_reach(scores, rows, self.guard.losses.loss)
         if self.compiled.unsampled:
             found.append(
                 "These module weights have no prior and keep their initial values: "
@@ -104,14 +155,22 @@ class ModelFamily:
                 )
         return list(dict.fromkeys(found))
 
+    def annotate(self, particles: np.ndarray, sites: Arrays, study: Study) -> Annotation:
+        model, x = self.classifiers.hypotheses, self.classifiers.inputs(study.rows.x)
+        derived = derived_values(self.derived, model, particles, x) if self.derived else {}
+        with devices.precision(model.dtype):
+            return Annotation(derived, name_axes(self.guard.call, x, study, sites | derived))
+
     def state(self, particles: np.ndarray, counts: np.ndarray, x: np.ndarray) -> State:
-        model, arrays = self.guard.model, describe_model(self.classifiers, particles, counts, x)
+        model, arrays = (
+            self.guard.call.model,
+            describe_model(self.classifiers, particles, counts, x),
+        )
         if type(model) is Tree:
             ready = {"depth": model.depth, "num_classes": model.num_classes}
             return State(self.kind, ready, arrays | {"quantiles": np.asarray(model.quantiles)})
-        return State(
-            self.kind, dataclasses.asdict(model) if type(model) is Network else None, arrays
-        )
+        network = dataclasses.asdict(model) if type(model) is Network else None
+        return State(self.kind, network, arrays, self.guard.call.layout)
 
     @staticmethod
     def restore(state: State, prior: Any, particles: np.ndarray, sites: Arrays) -> Classifiers:
@@ -123,4 +182,4 @@ class ModelFamily:
             prior = Network(**ready | {"hidden": tuple(ready["hidden"])})
         elif ready is not None and isinstance(prior, Network):
             prior = dataclasses.replace(prior, num_classes=ready["num_classes"])
-        return restore_model(prior, state.arrays, particles, sites)
+        return restore_model(prior, state, particles, sites)

@@ -14,9 +14,10 @@ from numpyro import handlers
 from pacjax import devices
 from pacjax.data.arrays import Rows, evenly_spaced, padded_size
 from pacjax.families.guard import FAULT, NUM_CHECKED, LossGuard, beyond, rounding
+from pacjax.families.model.calling import Call, num_rows
 from pacjax.families.model.classifiers import ModelClassifiers
-from pacjax.families.model.hypotheses import as_scores
-from pacjax.families.model.trace import call_model, logits_of
+from pacjax.families.model.likelihoods import scores_of, unwrapped
+from pacjax.families.model.outline import as_scores
 
 # Values that one batch may hold in the model's widest layer.
 _BATCH_VALUES = 1 << 24
@@ -43,8 +44,7 @@ def _nudged(inputs: Any, resolution: float) -> Iterator[Any]:
 
 
 class ModelGuard(NamedTuple):
-    model: Callable[..., Any]
-    likelihood: str | None
+    call: Call
     losses: LossGuard
 
     def check_prior(self, classifiers: ModelClassifiers, rows: Rows) -> None:
@@ -61,9 +61,25 @@ class ModelGuard(NamedTuple):
                     raise ValueError(_OTHER_ROWS)
         self.losses.check_rows(scores, rows)
 
+    def check_one_trial(self, x: np.ndarray) -> None:
+        """Of a model that ends in a Binomial site."""
+        likelihood = self._traced({}, 0, self.call.inputs(x))[1][self.call.likelihood]
+        if (counts := np.asarray(unwrapped(likelihood["fn"]).total_count) != 1).any():
+            raise ValueError(
+                f"The Binomial site {self.call.likelihood!r} has other than one trial in "
+                f"{counts.mean():.0%} of the rows, so it does not give a class. Give each trial "
+                "a row if they are independent, or pass a loss= of its logits."
+            )
+
     def _run_model(self, given: dict[str, Any], seed: int, sites: dict[str, Any], x: Any) -> Any:
+        (returned, seen), name = self._traced(given | sites, seed, x), self.call.likelihood
+        if name is not None:
+            returned = scores_of(seen[name]["fn"], num_rows(x), self.call.legacy)
+        return as_scores(returned, num_rows(x))
+
+    def _traced(self, given: dict[str, Any], seed: int, x: Any) -> tuple[Any, Any]:
         def label(site: dict[str, Any]) -> Any:
-            is_likelihood = site["type"] == "sample" and site["name"] == self.likelihood
+            is_likelihood = site["type"] == "sample" and site["name"] == self.call.likelihood
             return np.zeros(site["fn"].shape(), np.int32) if is_likelihood else None
 
         with (
@@ -72,11 +88,9 @@ class ModelGuard(NamedTuple):
             handlers.seed(rng_seed=seed),
             handlers.trace() as seen,
             handlers.substitute(substitute_fn=label),
-            handlers.substitute(data=jax.tree.map(jnp.asarray, given | sites)),
+            handlers.substitute(data=jax.tree.map(jnp.asarray, given)),
         ):
-            returned = call_model(self.model, jnp.asarray(x))
-        scores = returned if self.likelihood is None else logits_of(seen[self.likelihood]["fn"])
-        return as_scores(scores, len(x))
+            return self.call(jax.tree.map(jnp.asarray, x)), seen
 
     def checked_scores(
         self,
@@ -90,7 +104,7 @@ class ModelGuard(NamedTuple):
         scores, sites = classifiers.scores(particles, x), classifiers.sites(particles)
         structure, x = classifiers.hypotheses.score_row.structure, classifiers.inputs(x)
         # Each operation is compiled for each shape, so the rows repeat up to a usual size.
-        again = np.arange(padded_size(num_rows := len(x))) % num_rows
+        again = np.arange(padded_size(len(x))) % len(x)
         x, size = (
             x[again],
             min(len(again), max(2, _BATCH_VALUES // max(structure.row_width, x[0].size))),
@@ -111,9 +125,10 @@ class ModelGuard(NamedTuple):
             draw, slack = {n: v[k] for n, v in sites.items()}, rounding(ours, structure.resolution)
             for span in devices.spans(len(x), size):
                 batch = slice(span.stop - size, span.stop)  # all of one shape
-                theirs = attempts((draw, x[batch]), slack[batch])
+                theirs = attempts((draw, self.call.inputs(x[batch])), slack[batch])
                 if beyond(ours[batch], theirs, slack[batch]).any():
-                    raise ValueError(_why(functools.partial(run, draw), x[batch], ours[batch]))
+                    own = functools.partial(run, draw)
+                    raise ValueError(_why(own, self.call, x[batch], ours[batch]))
         return scores
 
 
@@ -129,11 +144,11 @@ _OWN_RANDOMNESS = (
 )
 
 
-def _why(run: Callable[[np.ndarray], Any], x: np.ndarray, ours: np.ndarray) -> str:
-    theirs = np.asarray(run(x))
+def _why(run: Callable[[Any], Any], call: Call, x: np.ndarray, ours: np.ndarray) -> str:
+    theirs = np.asarray(run(call.inputs(x)))
     gaps = np.nan_to_num(np.abs(theirs - ours), nan=np.inf).reshape(len(x), -1).max(axis=1)
     worst = int(gaps.argmax())
-    if np.abs(np.asarray(run(x[[worst]]))[0] - ours[worst]).max() < gaps[worst] / 2:
+    if np.abs(np.asarray(run(call.inputs(x[[worst]])))[0] - ours[worst]).max() < gaps[worst] / 2:
         return _OTHER_ROWS
     return (
         f"Run through plain NumPyro, the model gives scores up to {gaps[worst]:.3g} away from "

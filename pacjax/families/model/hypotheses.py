@@ -5,7 +5,7 @@ rest of the sample, even if a model slips past the checks here.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,12 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
 
-from pacjax.data.arrays import evenly_spaced
-from pacjax.families.model.trace import Model, likelihood_site, run_model
-from pacjax.families.model.whitening.rules import Limit, Noise
+from pacjax.data.named import Layout
+from pacjax.families.model.calling import HIDDEN_SITE, Call, Model
+from pacjax.families.model.outline import Outline, as_scores, outline_model
+from pacjax.families.model.trace import run_model, sound
+from pacjax.families.model.whitening.rules import Limit
 from pacjax.tracing.program import Program, afresh, own_copy, uses_first
-
-_NUM_PROBE_ROWS = 7
 
 
 @jax.tree_util.register_dataclass
@@ -62,42 +62,51 @@ class Compiled:
     """The constraint on each ``numpyro.param``."""
     unsampled: tuple[str, ...]
     """Weights of random modules that have no prior."""
-    likelihood: str | None
-    """The site whose logits are the scores, if the model does not return them."""
+    call: Call
+    law: type | None
+    """Of the site that gives the scores, if the model does not return them."""
     limits: tuple[Limit, ...]
+    has_derived: bool
 
 
-def compile_model(model: Model, x: np.ndarray, *, check_key: bool = True) -> Compiled:
+def compile_model(
+    model: Model,
+    x: np.ndarray,
+    *,
+    layout: Layout | None = None,
+    check_key: bool = True,
+    legacy: bool = False,
+) -> Compiled:
     """Freeze ``model`` for rows like those of ``x``, which is already in the working precision."""
-    blank = np.ones((1, *x.shape[1:]), x.dtype)
-    probe = x[evenly_spaced(len(x), _NUM_PROBE_ROWS)]
-    with afresh():
-        likelihood, shapes, has_params, noise = _outline(model, probe)
-        _check_shapes(shapes, _outline(model, probe[:2], likelihood).shapes)
+    try:
+        with afresh():
+            outline = outline_model(model, x, layout, legacy)
+        return _freeze(outline, np.ones((1, *x.shape[1:]), x.dtype), check_key)
+    except (jax.errors.UnexpectedTracerError, jax.errors.TracerArrayConversionError) as error:
+        raise ValueError(HIDDEN_SITE) from error
+
+
+def _freeze(outline: Outline, blank: np.ndarray, check_key: bool) -> Compiled:
+    call, law, shapes, has_params, has_derived, noise = outline
     # Initial values come from a blank row, so that none can be a statistic of the sample.
-    sites = run_model(model, jnp.asarray(blank), likelihood=likelihood).sites if has_params else {}
+    sites = run_model(call, call.inputs(jnp.asarray(blank))).sites if has_params else {}
     declared = {name: site for name, site in sites.items() if site["type"] == "param"}
     values = {name: site["value"] for name, site in declared.items()}
     params = {n: jax.tree.map(lambda a: own_copy(jnp.asarray(a)), v) for n, v in values.items()}
     zeros = np.zeros(noise.size, jnp.result_type(float))
 
     def score_row(params: Any, noise: Array, row: Array) -> Array:
-        return as_scores(run_model(model, row[None], noise, params, likelihood).returned, 1)[0]
+        done = sound(run_model(call, call.inputs(row[None]), noise, params))
+        return as_scores(done.returned, 1)[0]
 
     def site_values(params: Any, noise: Array) -> dict[str, Array]:
-        sites = run_model(model, jnp.asarray(blank), noise, params, likelihood).sites
+        sites = run_model(call, call.inputs(jnp.asarray(blank)), noise, params).sites
         return {name: sites[name]["value"] for name in shapes}
 
-    try:
-        if check_key:
-            _check_key_unused(model, likelihood, (params, zeros, blank))
-        scores = Program.of(score_row, params, zeros, blank[0])
-        programs = scores, Program.of(site_values, params, zeros)
-    except jax.errors.UnexpectedTracerError as error:
-        raise ValueError(
-            "The model calls numpyro.sample inside jax.jit, jax.vmap or a JAX loop, where NumPyro "
-            "cannot record it. Sample outside and pass the value in."
-        ) from error
+    if check_key:
+        _check_unused(call, (params, zeros, blank))
+    scores = Program.of(score_row, params, zeros, blank[0])
+    programs = scores, Program.of(site_values, params, zeros)
     if noise.size == 0:
         raise ValueError(
             "The model has no sample site, so it is one classifier and not a prior. "
@@ -107,83 +116,34 @@ def compile_model(model: Model, x: np.ndarray, *, check_key: bool = True) -> Com
         Hypotheses(*programs, params, zeros, zeros + 1),
         {n: site["kwargs"].get("constraint", constraints.real) for n, site in declared.items()},
         _unsampled(params, list(shapes)),
-        likelihood,
+        call,
+        law,
         tuple(noise.limits),
+        has_derived,
     )
 
 
-class _Outline(NamedTuple):
-    likelihood: str | None
-    shapes: dict[str, tuple[int, ...]]
-    """Of the sample sites."""
-    has_params: bool
-    noise: Noise
+def _check_unused(call: Call, examples: tuple[Any, ...]) -> None:
+    """Neither a random key nor the labels may reach the scores: they would stay fixed."""
 
-
-def _outline(model: Model, x: np.ndarray, likelihood: str | None = None) -> _Outline:
-    found: list[_Outline] = []
-
-    def look(rows: Array) -> None:
-        done = run_model(model, rows, likelihood=likelihood)
-        name = likelihood or likelihood_site(model, done)
-        if name != likelihood:
-            done = run_model(model, rows, likelihood=name)
-        as_scores(done.returned, len(x))
-        sites = done.sites.items()
-        shapes = {n: jnp.shape(site["value"]) for n, site in sites if site["type"] == "sample"}
-        has_params = any(site["type"] == "param" for _, site in sites)
-        found.append(_Outline(name, shapes, has_params, done.noise))
-
-    try:
-        jax.eval_shape(look, x)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        raise ValueError(
-            "JAX cannot trace the model: it applies NumPy, a Python `if` or a boolean index to x "
-            "or to a sampled value. Use jax.numpy and jnp.where instead."
-        ) from error
-    return found[0]
-
-
-def as_scores(returned: Any, num_rows: int) -> Array:
-    if not isinstance(returned, jax.Array | np.ndarray):
-        raise ValueError(
-            "The model must return an array of scores, or end in a Bernoulli or Categorical "
-            f"site, but it returned {type(returned).__name__}."
-        )
-    scores = jnp.asarray(returned, float)
-    if num_rows == 1 and (scores.ndim == 0 or len(scores) != 1):
-        scores = scores[None]  # squeeze() in the model took the axis of rows
-    if scores.ndim == 2 and scores.shape[1] == 1:
-        scores = scores[:, 0]
-    if scores.ndim not in (1, 2) or len(scores) != num_rows:
-        raise ValueError(
-            f"For {num_rows} rows the model gave scores of shape {returned.shape}. "
-            f"It must give ({num_rows},) for two classes or ({num_rows}, classes)."
-        )
-    return scores
-
-
-def _check_shapes(first: dict[Any, Any], second: dict[Any, Any]) -> None:
-    for name in [*first, *second]:
-        if first.get(name) != second.get(name):
-            raise ValueError(
-                f"The site {name!r} changes with the number of rows, so the prior would depend on "
-                "the sample. Give it a fixed shape; for one value per row, use priors.gp."
-            )
-
-
-def _check_key_unused(model: Model, likelihood: str | None, examples: tuple[Any, ...]) -> None:
-    """Refuse randomness that is not a sample site: it would be drawn once, and then stay fixed."""
-
-    def outputs(key: Array, params: Any, noise: Array, rows: Array) -> Any:
-        done = run_model(model, rows, noise, params, likelihood, key)
+    def outputs(given: dict[str, Array], params: Any, noise: Array, rows: Array) -> Any:
+        inputs, given = call.inputs(rows), dict(given)
+        if "labels" in given:
+            inputs[call.label_key] = inputs[call.label_key] + given.pop("labels")
+        done = run_model(call, inputs, noise, params, **given)
         return done.returned, [s["value"] for s in done.sites.values() if s["type"] == "sample"]
 
-    if uses_first(outputs, jax.eval_shape(jax.random.key, 0), *examples):
+    if uses_first(outputs, {"key": jax.eval_shape(jax.random.key, 0)}, *examples):
         raise ValueError(
             "The model draws random numbers that are not sample sites: under handlers.block, or "
             "from numpyro.prng_key(), as dropout does. They would be missing from the prior and "
             "from result.samples. Draw them with numpyro.sample, or use a fixed jax.random.key."
+        )
+    way = "stand_in" if call.stand_in else "labels" if call.label_key else None
+    if way and uses_first(outputs, {way: np.zeros(1, np.int32)}, *examples):
+        raise ValueError(
+            "The model's scores or weights depend on the labels, which a prior must not see. Use "
+            f"them in obs= alone.{call.about_labels}"
         )
 
 

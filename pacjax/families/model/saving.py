@@ -8,8 +8,9 @@ import numpy as np
 
 from pacjax import devices
 from pacjax.data.arrays import Arrays, as_working, prefixed, unprefixed
+from pacjax.data.named import has_indices
 from pacjax.data.randomness import resample
-from pacjax.families.base import mismatch
+from pacjax.families.base import State, mismatch
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.model.hypotheses import Hypotheses, compile_model
 from pacjax.tracing.structure import is_key
@@ -42,6 +43,7 @@ def describe_model(
         "probe_scores": classifiers.scores(particles, rows),
         "outline": np.frombuffer(hypotheses.score_row.outline, np.uint8),
         "constants": hypotheses.score_row.summary,
+        "later_rules": np.ones(1, bool),
     }
 
 
@@ -64,12 +66,14 @@ def _share_moved(found: np.ndarray, saved: np.ndarray) -> float:
 
 
 def restore_model(
-    prior: Any, arrays: Arrays, particles: np.ndarray, sites: Arrays
+    prior: Any, state: State, particles: np.ndarray, sites: Arrays
 ) -> ModelClassifiers:
+    arrays, layout = state.arrays, state.layout
+    options: Any = {"layout": layout, "check_key": False, "legacy": "later_rules" not in arrays}
     rows, centre, scores = (arrays[name] for name in ("probe_rows", "centre", "probe_scores"))
     with devices.precision(centre.dtype):
         try:
-            fresh = compile_model(prior, rows, check_key=False).hypotheses
+            fresh = compile_model(prior, rows, **options).hypotheses
         except (TypeError, ValueError, IndexError) as error:
             raise mismatch(f"it does not run on rows like the saved ones ({error})") from error
     if (fresh.num_noise, fresh.score_shape) != (len(centre), scores.shape[2:]):
@@ -79,7 +83,7 @@ def restore_model(
         )
     params = _with_saved_params(fresh, unprefixed("param_", arrays))
     hypotheses = dataclasses.replace(fresh, params=params, centre=centre, scale=arrays["scale"])
-    classifiers = ModelClassifiers(hypotheses).watched(rows)
+    classifiers = ModelClassifiers(hypotheses, has_indices=has_indices(layout)).watched(rows)
     found = classifiers.sites(particles)
     if found.keys() != sites.keys():
         raise mismatch(f"its sites are {sorted(found)}, and the saved ones {sorted(sites)}")

@@ -171,7 +171,10 @@ class ProcessClassifiers:
                 shifted = scores + side * self.doubt
                 worst = np.maximum(worst, mean_losses(shifted, np.zeros(()), rows, self.loss, rng))
             in_doubt = float((worst - seen).mean())
-            return Evaluation(worst.sum(axis=1), scores @ signs / len(rows.x), 0, in_doubt)
+            by_class = worst @ (rows.index[:, None] == np.arange(2)) if self.loss is None else None
+            return Evaluation(
+                worst.sum(axis=1), scores @ signs / len(rows.x), 0, in_doubt, by_class
+            )
         # Kept for the vote on the same rows, since each costs a pass over the whole factor.
         chunks = list(self._marginals(particles, rows.x))
         self._held_out = (particles, rows.x, chunks)
@@ -194,6 +197,10 @@ class ProcessClassifiers:
 
     def scores(self, particles: np.ndarray, x: np.ndarray) -> np.ndarray:
         return np.hstack([mean for _, mean, _ in self._marginals(particles, x)])
+
+    def moments(self, particle: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        _, means, sds = zip(*self._marginals(particle[None], x), strict=True)
+        return np.hstack(means)[0], np.hstack(sds)
 
     def sites(self, particles: np.ndarray) -> dict[str, np.ndarray]:
         return {"f": self._trained_scores(particles)}

@@ -11,7 +11,8 @@ from pacjax.data.arrays import Arrays, Rows, evenly_spaced, first_equal_row, pre
 from pacjax.data.options import Options
 from pacjax.data.randomness import generator
 from pacjax.data.study import Study
-from pacjax.families.base import Classifiers, State
+from pacjax.families import scale
+from pacjax.families.base import Annotation, Axis, Classifiers, State
 from pacjax.families.guard import FAULT, LossGuard
 from pacjax.families.losses import takes_scores
 from pacjax.families.model.classifiers import ModelClassifiers
@@ -107,6 +108,9 @@ class ProcessFamily:
 
         return dataclasses.replace(self, prior=learn(self.prior, rows, options, self.num_scores))
 
+    def for_rows(self, rows: Rows) -> Self:
+        return dataclasses.replace(self, rows=rows)
+
     def prior_bound(self, rows: Rows, delta: float) -> float:
         mean = prior_loss(self.prior, rows, self.guard.loss, self.options.seed)
         return bounds.test_set(mean, len(rows.x), delta)
@@ -127,8 +131,20 @@ class ProcessFamily:
         resolution = float(np.finfo(np.float32 if self.guard.loss else np.float64).eps)
         self.guard.check_means(scores, train_losses, rows, resolution, classifiers.doubt)
 
-    def warnings(self, particles: np.ndarray, counts: np.ndarray) -> list[str]:
-        return []
+    def warnings(self, particles: np.ndarray, counts: np.ndarray, study: Study) -> list[str]:
+        if study.classes is not None:
+            return []
+        rows = study.rows.take(slice(NUM_CHECKED_ROWS))
+        points = (process := Process(self.prior, rows.x)).at(rows.x)
+        noise = generator(0).normal(size=(NUM_CHECKED_ROWS, len(rows.x)))
+        scores = points.mean + np.sqrt(np.maximum(process.variances(points), 0)) * noise
+        return scale.check_labels_in_reach(scores, rows, self.guard.loss)
+
+    def annotate(self, particles: np.ndarray, sites: Arrays, study: Study) -> Annotation:
+        axes = {("f", 0): Axis("row", study.row_numbers.tolist())} if "f" in sites else {}
+        if self.num_scores > 1 and study.classes is not None:
+            axes["u", 1] = Axis.of_classes(study.classes)
+        return Annotation({}, axes)
 
     def state(self, particles: np.ndarray, counts: np.ndarray, x: np.ndarray) -> State:
         first, wide = (held := self._factorised[1]).probes()

@@ -185,18 +185,20 @@ class InducedClassifiers:
         repeats = math.ceil(_NUM_SAMPLED / (m * self.inducing.num_scores)) if trained else 1
 
         def sums(part: slice, group: slice, scores: np.ndarray, sd: np.ndarray) -> np.ndarray:
-            index = rows.index[part]
+            index, by_class = rows.index[part], np.zeros((0, len(scores)))
             if loss is None:
-                right = _shares(scores, sd)[:, np.arange(len(index)), index]
-                totals = (1 - right * (index >= 0)).sum(axis=1)
+                errors = 1 - _shares(scores, sd)[:, np.arange(len(index)), index] * (index >= 0)
+                own = np.arange(max(scores.shape[2], 2))[:, None] == index
+                totals, by_class = errors.sum(axis=1), own @ (errors.T + _UPWARD)
             else:
                 stream = RESIDUALS, int(trained), part.start
                 rngs = [generator(self.seed, *stream, k) for k in range(group.start, group.stop)]
                 losses = functools.partial(loss.on_host, rows=rows.take(part), dtype=dtype)
                 totals = _sampled_totals(losses, scores, sd, repeats, rngs)
-            return np.stack([totals, _margin_sums(scores, index, loss is not None)])
+            return np.vstack([totals, _margin_sums(scores, index, loss is not None), by_class])
 
-        totals, margin_sums = sum(map(np.hstack, self._each(particles, rows.x, sums)), np.zeros(()))
+        summed = sum(map(np.hstack, self._each(particles, rows.x, sums)), np.zeros(()))
+        totals, margin_sums = summed[:2]
         if trained and loss is None:
             totals = totals + _UPWARD * m
         elif trained:
@@ -206,7 +208,7 @@ class InducedClassifiers:
             totals = m * np.array(
                 [bounds.test_set(q, m * repeats, self.delta / n) for q, n in pairs]
             )
-        return Evaluation(totals, margin_sums / m, 0)
+        return Evaluation(totals, margin_sums / m, 0, 0.0, summed[2:].T if loss is None else None)
 
     def vote(self, particles: np.ndarray, shares: np.ndarray, x: np.ndarray) -> np.ndarray:
         def votes(_: slice, group: slice, scores: np.ndarray, sd: np.ndarray) -> np.ndarray:
@@ -225,6 +227,10 @@ class InducedClassifiers:
 
     def scores(self, particles: np.ndarray, x: np.ndarray) -> np.ndarray:
         return as_given(self.marginals(particles, x)[0])
+
+    def moments(self, particle: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        means, sd = self.marginals(particle[None], x)
+        return as_given(means[0]), sd
 
     def sites(self, particles: np.ndarray) -> Arrays:
         sites = {"u": as_given(self.inducing.values(particles))}

@@ -4,8 +4,9 @@ Rounding here cannot void a certificate: any fixed function of the noise is a pr
 the sample. It only makes that prior differ, by rounding, from the one that the user wrote.
 """
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -38,16 +39,29 @@ class Limit(NamedTuple):
 class Noise:
     """Hands out consecutive pieces of a vector; with no vector, counts what is asked for."""
 
-    def __init__(self, vector: Array | None = None) -> None:
-        self.vector = vector
+    def __init__(self, vector: Array | None = None, legacy: bool = False) -> None:
+        """``legacy`` leaves out the rules that formats 1 and 2 were saved without."""
+        self.vector, self.legacy = vector, legacy
+        self.step: tuple[int, Array] | None = None
         self.size, self.site = 0, ""
         self.limits: list[Limit] = []
 
+    @contextlib.contextmanager
+    def stepping(self, start: int, length: int, step: Array) -> Iterator[None]:
+        """For the body of a loop, which may be traced again: each step has pieces of its own."""
+        self.size, self.step = start, (length, step)
+        try:
+            yield
+        finally:
+            self.step = None
+
     def normal(self, shape: Shape) -> Array:
-        start, self.size = self.size, self.size + math.prod(shape)
+        whole = shape if self.step is None else (self.step[0], *shape)
+        start, self.size = self.size, self.size + math.prod(whole)
         if self.vector is None:
             return jnp.zeros(shape)
-        return self.vector[start : self.size].reshape(shape)
+        pieces = self.vector[start : self.size].reshape(whole)
+        return pieces if self.step is None else pieces[self.step[1]]
 
     def bounded(self, shape: Shape, coarse: tuple[bool, bool] = (False, False)) -> Array:
         """Normal noise, held where its tail probability is still a normal float.
@@ -66,7 +80,8 @@ Rule = Callable[[Any, Shape, Noise], Array]
 
 def draw(fn: Any, batch: Shape, noise: Noise) -> Array:
     """A draw of shape ``batch + fn.event_shape``, independent across ``batch``."""
-    return _RULES.get(_sampler_owner(type(fn)), _any_other)(fn, batch, noise)
+    rules = _RULES if noise.legacy else _RULES | _LATER_RULES
+    return rules.get(_sampler_owner(type(fn)), _any_other)(fn, batch, noise)
 
 
 def _sampler_owner(kind: type) -> type:
@@ -246,4 +261,32 @@ _RULES: dict[type, Rule] = {
     dist.Poisson: lambda fn, batch, noise: poisson_quantile(fn.rate, noise.bounded(batch)),
     _sampler_owner(dist.MixtureSameFamily): _mixture,
     _sampler_owner(dist.MixtureGeneral): _mixture,
+}
+
+
+def _positive_gamma(fn: Any, batch: Shape, noise: Noise) -> Array:
+    """A vague precision would underflow. At this floor, weights divided by it stay finite."""
+    value = _RULES[dist.Gamma](fn, batch, noise)
+    floats = jnp.finfo(value.dtype)
+    return jnp.maximum(value, float(floats.tiny) / float(floats.eps))
+
+
+def _whole_event(fn: Any, batch: Shape, noise: Noise) -> Array:
+    return noise.normal(batch + fn.event_shape)
+
+
+_LATER_RULES: dict[type, Rule] = {
+    dist.Gamma: _positive_gamma,
+    dist.GaussianRandomWalk: lambda fn, batch, noise: (
+        jnp.cumsum(_whole_event(fn, batch, noise), axis=-1) * jnp.asarray(fn.scale)[..., None]
+    ),
+    dist.MatrixNormal: lambda fn, batch, noise: (
+        fn.loc + fn.scale_tril_row @ _whole_event(fn, batch, noise) @ fn.scale_tril_column.mT
+    ),
+    dist.CAR: lambda fn, batch, noise: draw(
+        dist.MultivariateNormal(fn.mean, precision_matrix=fn.precision_matrix), batch, noise
+    ),
+    dist.ProjectedNormal: lambda fn, batch, noise: dist.util.safe_normalize(
+        fn.concentration + _whole_event(fn, batch, noise)
+    ),
 }

@@ -1,0 +1,55 @@
+"""What a certificate should be held against."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from pacjax.data.arrays import Rows
+
+COMMONEST, HOLDOUT = "commonest_class_error", "holdout_bound"
+
+
+def commonest_error(rows: Rows) -> float:
+    return float(1 - np.bincount(rows.index).max() / len(rows.index))
+
+
+class Baselines(Mapping[str, float | None]):
+    """Two figures by name. The hold-out takes a second analysis, made when it is first read."""
+
+    def __init__(
+        self, known: Mapping[str, float | None], holdout: Callable[[], float | None] | None = None
+    ) -> None:
+        self._known, self._holdout = {COMMONEST: None, HOLDOUT: None, **known}, holdout
+
+    def known(self) -> dict[str, float | None]:
+        return dict(self._known)
+
+    def __getitem__(self, name: str) -> float | None:
+        if name == HOLDOUT and (holdout := self._holdout) is not None:
+            self._known[HOLDOUT], self._holdout = holdout(), None
+        return self._known[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._known)
+
+    def __len__(self) -> int:
+        return len(self._known)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._known
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Baselines):
+            return self._known == other._known
+        return super().__eq__(other)
+
+    def __repr__(self) -> str:
+        waiting = "<computed when first read>" if self._holdout else self._known[HOLDOUT]
+        return f"{{{COMMONEST!r}: {self._known[COMMONEST]}, {HOLDOUT!r}: {waiting}}}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Baselines, (self._known,)
+
+    def __deepcopy__(self, _: Any) -> "Baselines":
+        return Baselines(self._known, self._holdout)

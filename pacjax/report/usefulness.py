@@ -1,0 +1,49 @@
+"""Warnings for a certificate that is true, and yet says little."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from pacjax.certificate.baselines import commonest_error
+from pacjax.certificate.record import Draws, Figures
+from pacjax.data.arrays import evenly_spaced
+from pacjax.data.study import Study
+from pacjax.errors import RETRY
+from pacjax.families.base import Classifiers
+from pacjax.report.text import upward
+
+# The vote is taken on this many rows first, and on all only if it is constant on those.
+_FIRST_ROWS = 1024
+
+
+def _only_answer(classifiers: Classifiers, draws: Draws, x: np.ndarray) -> int | None:
+    held = draws.counts > 0
+    members = draws.particles[held], draws.counts[held] / draws.counts.sum()
+    for rows in [x[evenly_spaced(len(x), _FIRST_ROWS)], x] if len(x) > _FIRST_ROWS else [x]:
+        if len(answers := np.unique(classifiers.vote(*members, rows).argmax(axis=1))) > 1:
+            return None
+    return int(answers[0])
+
+
+def check_errors(
+    figures: Figures, draws: Draws, classifiers: Classifiers, study: Study
+) -> Iterator[str]:
+    """Of a certificate on errors. Rows of one class leave nothing to compare with."""
+    if study.classes is None or (baseline := commonest_error(study.rows)) == 0:
+        return
+    names = study.classes.tolist()
+    # The vote errs at most twice as often as the ensemble, and a constant at least the baseline.
+    if 2 * figures.train_loss >= baseline:
+        answer = _only_answer(classifiers, draws, study.rows.x)
+        if answer is not None:
+            yield (
+                f"The majority vote is constant: it answers {names[answer]!r} for every certified "
+                "row, so the bound says nothing about telling the classes apart. See "
+                f"result.class_bounds, and try another prior or more rows. {RETRY}"
+            )
+    if figures.bound >= baseline:
+        yield (
+            f"The bound, {upward(figures.bound)}, is no better than always answering "
+            f"{names[np.bincount(study.rows.index).argmax()]!r}, which errs on {baseline:.4f} of "
+            "the certified rows. It holds, but does not show that anything was learned."
+        )

@@ -1,0 +1,44 @@
+"""What `Result.single` returns."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pacjax.report import text
+
+if TYPE_CHECKING:
+    from pacjax.result import Result
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Single:
+    """One draw, whose true loss is at most ``bound`` whenever the result's certificate holds."""
+
+    bound: float
+    delta: float
+    kl: float
+    train_loss: float
+    test_loss: float | None
+    weights: dict[str, np.ndarray]
+    _result: "Result"
+    _particle: np.ndarray
+
+    def predict(self, x: Any, *, seed: int | None = None) -> np.ndarray:
+        """Labels; for real-valued y, scores.
+
+        A Gaussian process's draw fixes it only at some points. Elsewhere each call draws each row's
+        score afresh, and the bound is on the expected loss. ``seed`` repeats a call; using one
+        seed for many small batches would tie their rows together.
+        """
+        result = self._result
+        scores, sd = result._predictor.moments(self._particle, result._features(x))
+        if sd is not None:
+            noise = np.random.default_rng(seed).standard_normal(scores.shape)
+            scores = scores + (sd * noise.T).T
+        if result.classes is None:
+            return scores
+        return result.classes[(scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(1)]
+
+    def __repr__(self) -> str:
+        return text.single_report(self.bound, self.delta, self.train_loss, self.test_loss, self.kl)

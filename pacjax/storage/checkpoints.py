@@ -1,0 +1,113 @@
+"""What a sweep was made from, so that a checkpoint resumes that sweep and no other."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from pacjax import devices
+from pacjax.data.arrays import Rows, as_working, fingerprint
+from pacjax.data.options import Options
+from pacjax.data.study import Study
+from pacjax.storage import comparisons, netcdf
+from pacjax.storage.comparisons import Provenance
+from pacjax.storage.files import PathLike, check_writable
+
+# A loss is read at this many scores, of sizes between these powers of ten.
+_NUM_SCORES, _POWERS = 4096, (-3, 3)
+_NUM_STEPS = 16
+# More than another machine's rounding would explain; and the share of a loss's values that may
+# differ all the same, at its steps.
+_SLACK, _MOST_FLIPPED = 1e-4, 1e-3
+_WORDS = {"names": "set of names", "data": "data set", "test": "test set"}
+
+
+def _loss_values(options: Options, study: Study) -> np.ndarray:
+    if options.loss is None:
+        return np.zeros(0)
+    rng, dtype, found = np.random.default_rng(0), devices.working_dtype(), [np.ones(_NUM_SCORES)]
+    y = rng.choice(study.rows.y, _NUM_SCORES)
+    for shape in [()] + ([] if study.classes is None else [(len(study.classes),)]):
+        scores = rng.normal(size=(*shape, _NUM_SCORES)) * 10 ** rng.uniform(*_POWERS, _NUM_SCORES)
+        scores[..., ::2] += y[::2]
+        with contextlib.suppress(Exception):  # it is written for scores of the other shape
+            values = options.loss(jnp.asarray(scores.T, dtype), jnp.asarray(as_working(y, dtype)))
+            found.append(np.asarray(values, np.float64).reshape(_NUM_SCORES))
+    return np.concatenate(found)
+
+
+def _optimizer_steps(options: Options) -> np.ndarray:
+    if options.optimizer is None:
+        return np.zeros(0)
+    params, found = jnp.ones(3), [np.ones(3)]
+    with contextlib.suppress(TypeError):  # it needs more than gradients, and training will say so
+        state = options.optimizer.init(params)
+        for gradient in np.random.default_rng(0).normal(size=(_NUM_STEPS, 3)) * [0.01, 1, 100]:
+            step, state = options.optimizer.update(jnp.asarray(gradient), state, params)
+            found.append(np.asarray(step))
+    return np.concatenate(found)
+
+
+def provenance(names: Iterable[Any], study: Study, options: Options) -> Provenance:
+    aside = study.prior_rows
+    if aside is None and (x := study.reference) is not None:
+        aside = Rows(x, np.zeros(len(x)), np.zeros(len(x)))
+    encoder = study.features.encoder
+    parts = [rows and fingerprint(rows) for rows in (study.rows, aside)]
+    parts += [json.dumps([encoder and encoder.to_dict(), study.features.layout])]
+    facts = {
+        name: getattr(options, name)
+        for name in ("delta", "tolerance", "method", "prior_fraction", "effort", "seed")
+    }
+    facts |= {
+        "max_seconds": options.clock.seconds if options.clock.is_set else None,
+        "names": sorted(comparisons.spell(names)),
+        "classes": None if study.classes is None else list(map(str, study.classes.tolist())),
+        "data": hashlib.sha256(repr(parts).encode()).hexdigest(),
+        "test": study.test and fingerprint(study.test),
+        "precision": devices.working_dtype().name,
+    }
+    probes = {"loss": _loss_values(options, study), "optimizer": _optimizer_steps(options)}
+    return Provenance(facts, probes)
+
+
+def _differs(old: np.ndarray | None, new: np.ndarray) -> bool:
+    if old is None or old.shape != new.shape:
+        return True
+    moved = ~np.isclose(old, new, _SLACK, _SLACK**2, equal_nan=True)
+    return bool(moved.sum() > _MOST_FLIPPED * min(moved.size, _NUM_SCORES))
+
+
+def refusal(path: PathLike, why: str) -> ValueError:
+    return ValueError(
+        f"{path} {why}, so it cannot be resumed. It was left as it is; name another checkpoint to "
+        "start afresh."
+    )
+
+
+def finished(path: PathLike, now: Provenance) -> dict[str, bytes]:
+    """The files of the results that are done, by their spelled names."""
+    if not devices.is_alone():
+        raise ValueError(
+            "checkpoint cannot be used with jax.distributed. Save each result instead."
+        )
+    check_writable(path)
+    if not (file := Path(path).expanduser()).exists() or not file.stat().st_size:
+        return {}
+    document = netcdf.read(path)
+    saved = comparisons.unpack(document, path) if comparisons.is_comparison(document) else None
+    if saved is None or saved.made_from is None:
+        raise refusal(path, "was written by save and not by checkpoint=")
+    facts, probes = saved.made_from
+    changed = [name for name, value in now.facts.items() if facts.get(name) != value]
+    changed += [name for name, values in now.probes.items() if _differs(probes.get(name), values)]
+    if changed:  # the first may be the cause of the others, as a seed is of the split
+        name = changed[0]
+        was = f" ({facts.get(name)!r:.200})" if name in facts.keys() - {"data", "test"} else ""
+        raise refusal(path, f"was made with another {_WORDS.get(name, f'value of {name}')}{was}")
+    return dict(zip(comparisons.spell(saved.files), saved.files.values(), strict=True))

@@ -1,0 +1,265 @@
+"""Results and comparisons that are pickled, copied, saved and resumed; and learning curves."""
+
+import copy
+import pickle
+import subprocess
+import sys
+import threading
+
+import datasets
+import jax.numpy as jnp
+import joblib
+import matplotlib.pyplot as plt
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import optax
+import pandas as pd
+import pytest
+from released import FIXTURES
+
+import pacjax
+from pacjax import priors
+from pacjax.analysis import analyze_study, study_for
+from pacjax.data.options import Options
+from pacjax.storage import checkpoints
+
+X, Y, TEST = datasets.teacher(60, 3)
+QUICK = {"effort": 0.1, "test": TEST}
+
+
+def own(scale=1.0, extra=None):
+    """A closure, which the standard pickle refuses."""
+
+    def model(x):
+        assert extra is not False
+        return x @ numpyro.sample("w", dist.Normal(0, np.array(scale)).expand([3]).to_event(1))
+
+    return model
+
+
+def named():
+    kernel = priors.gp(lambda a, b: jnp.exp(-jnp.sum((a - b) ** 2) / 8))
+    return {("own", 1): own(), 0.5: priors.rbf(0.5), "=kernel/é": kernel, "broken": None}
+
+
+@pytest.fixture(scope="module")
+def comparison():
+    return pacjax.compare(named(), X, Y, **QUICK)
+
+
+def assert_same(first, second, predicts=True):
+    pd.testing.assert_frame_equal(*(c.table.drop(columns="seconds") for c in (first, second)))
+    assert list(first.results) == list(second.results) and first.delta == second.delta
+    for a, b in zip(first.results.values(), second.results.values(), strict=True):
+        assert (str(a), a.class_bounds, a.baselines) == (str(b), b.class_bounds, b.baselines)
+        if predicts:
+            np.testing.assert_allclose(a.predict_proba(X), b.predict_proba(X), atol=1e-5)
+
+
+def through_joblib(value, folder):
+    joblib.dump(value, folder / "value")
+    return joblib.load(folder / "value")
+
+
+@pytest.mark.parametrize(
+    "again",
+    [
+        lambda value, _: pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(value)))),
+        lambda value, _: copy.deepcopy(value),
+        through_joblib,
+    ],
+    ids=["pickle", "deepcopy", "joblib"],
+)
+@pytest.mark.slow
+def test_a_comparison_survives(comparison, again, tmp_path):
+    assert_same(comparison, again(comparison, tmp_path))
+
+
+@pytest.mark.slow
+def test_a_copy_is_a_result_of_its_own_that_can_be_extended(comparison):
+    result = comparison.best
+    other = copy.deepcopy(result)
+    other.class_bounds.clear()
+    assert result.class_bounds and other.extend(1).bound == copy.copy(result).extend(1).bound
+    with pytest.raises(ValueError, match="unpickled result has no sampler"):
+        pickle.loads(pickle.dumps(result)).extend()
+
+
+@pytest.mark.slow
+def test_a_prior_that_changed_or_cannot_be_pickled_costs_only_predict():
+    scale = [1.0]
+    changed = pacjax.analyze(own(scale), X, Y, **QUICK)
+    scale[0] = 2.0
+    with pytest.warns(UserWarning, match="cannot be pickled"):
+        locked = pickle.dumps(pacjax.analyze(own(extra=threading.Lock()), X, Y, **QUICK))
+    for content, message in ((pickle.dumps(changed), "not the prior"), (locked, "prior=your")):
+        result = pickle.loads(content)
+        assert result.bound == pytest.approx(changed.bound)
+        with pytest.raises(ValueError, match=message):
+            result.predict(X)
+
+
+@pytest.mark.slow
+def test_a_comparison_is_one_file(comparison, tmp_path):
+    comparison.save(path := tmp_path / "all.nc")
+    given = {name: prior for name, prior in named().items() if prior is not None}
+    assert_same(comparison, pacjax.load(path, given))
+    assert_same(comparison, loaded := pacjax.load(path), predicts=False)
+    assert str(loaded) == str(comparison) and loaded.results[0.5].predict(X).shape == (60,)
+    for prior, message in (
+        (own(), "must be a dict"),
+        ({"typo": own()}, "has the names 'typo'"),
+        ({("own", 1): own(2.0)}, "not the prior"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            pacjax.load(path, prior)
+    path.write_bytes(path.read_bytes()[:-2000])
+    with pytest.raises(ValueError, match="damaged"):
+        pacjax.load(path)
+
+
+def test_a_comparison_of_format_3_opens():
+    found = pacjax.load(FIXTURES / "format3_comparison.nc")
+    assert list(found.table.index) == [("rbf", 1.0), "broken"]
+    assert found.best.bound == found.table["bound"].iloc[0] and "TypeError" in str(found)
+
+
+KILLED = """
+import os, signal, sys
+import datasets, pacjax
+x, y, test = datasets.teacher(60, 3)
+named = {s: pacjax.priors.rbf(s) for s in (1.0, 2.0)}
+named["last"] = lambda x: os.kill(os.getpid(), signal.SIGKILL)
+pacjax.compare(named, x, y, test=test, effort=0.1, checkpoint=sys.argv[1])
+"""
+
+
+@pytest.mark.slow
+def test_a_killed_sweep_loses_no_finished_prior(tmp_path, monkeypatch):
+    path, analyze, seen = tmp_path / "sweep.nc", analyze_study, []
+    assert (
+        subprocess.run([sys.executable, "-c", KILLED, path], cwd=FIXTURES.parent).returncode == -9
+    )
+    assert set(pacjax.load(path).results) == {1.0, 2.0}
+    given = {1.0: priors.rbf(1.0), 2.0: priors.rbf(2.0), "last": own()}
+    whole = pacjax.compare(given, X, Y, **QUICK)
+    monkeypatch.setattr(
+        "pacjax.comparison.analyze_study", lambda p, *rest: seen.append(p) or analyze(p, *rest)
+    )
+    for _ in range(2):
+        assert_same(whole, pacjax.compare(given, X, Y, **QUICK, checkpoint=path))
+    assert seen == [given["last"]] and list(tmp_path.iterdir()) == [path]
+
+
+def hinge(cut):
+    return lambda scores, y: 1.0 * (scores * (2 * y - 1) <= cut)
+
+
+def nudged(array):
+    array = np.array(array)
+    array[7] = ~array[7] if array.dtype == bool else array[7] + 1e-3
+    return array
+
+
+SWEEP = {"priors": {"a": priors.rbf(), "b": priors.tables()["smooth"]}, "x": X, "y": Y} | QUICK
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    path = tmp_path_factory.mktemp("sweep") / "sweep.nc"
+    pacjax.compare(**SWEEP, checkpoint=path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": nudged(X)}, "another data set"),
+        ({"y": nudged(Y)}, "another data set"),
+        ({"test": None}, "another test set"),
+        ({"classes": [True, False]}, "classes"),
+        ({"delta": 0.1}, r"another value of delta \(0.05\)"),
+        ({"seed": 1}, "seed"),
+        ({"effort": 0.2}, "effort"),
+        ({"tolerance": "best"}, "tolerance"),
+        ({"prior_fraction": 0.5}, "prior_fraction"),
+        ({"max_seconds": 100}, "max_seconds"),
+        ({"loss": hinge(0)}, "loss"),
+        ({"optimizer": optax.sgd(0.1)}, "optimizer"),
+        ({"priors": {"a": priors.rbf()}}, "set of names"),
+        ({"priors": SWEEP["priors"] | {"a": priors.rbf(2.0)}}, "another prior under the name 'a'"),
+        ({"priors": SWEEP["priors"] | {"a": None}}, "another prior under the name 'a'"),
+        ({"priors": SWEEP["priors"] | {"b": priors.tables()["additive"]}}, "the name 'b'"),
+    ],
+)
+@pytest.mark.slow
+def test_a_checkpoint_of_another_sweep_is_refused_and_kept(checkpoint, change, message):
+    before = checkpoint.read_bytes()
+    with pytest.raises(ValueError, match=f"{message}.*cannot be resumed"):
+        pacjax.compare(**SWEEP | change, checkpoint=checkpoint)
+    assert len(pacjax.compare(**SWEEP, progress=False, checkpoint=checkpoint).results) == 2
+    assert checkpoint.read_bytes() == before
+
+
+def test_losses_and_optimisers_are_told_apart_by_their_values():
+    def probes(**options):
+        options = Options(**options)
+        study = study_for(X, Y, None, None, options)
+        return checkpoints.provenance(["a"], study, options).probes
+
+    for name, make in (("loss", hinge), ("optimizer", optax.adam)):
+        first, same, other = (probes(**{name: make(v)})[name] for v in (0.1, 0.1, 0.11))
+        assert not checkpoints._differs(first, same) and checkpoints._differs(first, other)
+
+
+def test_other_files_are_never_overwritten(tmp_path):
+    path = tmp_path / "other"
+    for content in (
+        b"a,b\n1,2\n",
+        *((FIXTURES / f"format3_{n}.nc").read_bytes() for n in ("frame", "comparison")),
+    ):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=r"not a pacjax result|written by save"):
+            pacjax.compare(**SWEEP, checkpoint=path)
+        assert path.read_bytes() == content
+    with pytest.raises(OSError, match="folder does not exist"):
+        pacjax.compare(**SWEEP, checkpoint=tmp_path / "absent" / "sweep.nc")
+
+
+def test_a_learning_curve_pays_for_each_size():
+    curve = pacjax.learning_curve(priors.rbf(2.0), X, Y, sizes=[60, 15, 30, 30], **QUICK)
+    assert list(curve.table.index) == list(curve.table["num_certified"]) == [15, 30, 60]
+    assert curve.table["bound"].is_monotonic_decreasing and (curve.table["gap"] > 0).all()
+    alone = pacjax.analyze(priors.rbf(2.0), X, Y, delta=0.05 / 3, **QUICK)
+    assert curve.results[60].bound == alone.bound
+    small, large = (set(curve.results[n]._making.origin.study.row_numbers) for n in (15, 30))
+    assert small < large != set(range(30))
+    np.testing.assert_array_equal(curve.plot().lines[0].get_ydata(), curve.table["bound"])
+    plt.close("all")
+    assert "3 numbers of rows" in str(curve) == str(pickle.loads(pickle.dumps(curve)))
+
+
+def test_small_subsets_keep_every_class_and_one_that_fails_leaves_a_row():
+    frame, labels = pd.DataFrame(X), np.where(np.arange(60) < 3, "rare", "usual")
+    curve = pacjax.learning_curve(priors.rbf(), frame, labels, sizes=[2, 8, 60], effort=0.1)
+    assert "too few" in curve.table.loc[2, "error"] and "2 failed" in curve._repr_html_()
+    assert curve.results[8].classes.tolist() == ["rare", "usual"]
+    assert curve.table["num_certified"].tolist()[1:] == [4, 40] and curve.plot().lines
+    plt.close("all")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sizes": [61]}, "up to 60"),
+        ({"sizes": []}, "up to 60"),
+        ({"sizes": [0.5]}, "each of sizes"),
+        ({"sizes": 30}, "must list"),
+        ({"num_priors": 1}, "no option 'num_priors'"),
+        ({"prior": named()}, "prior must be"),
+    ],
+)
+def test_what_a_learning_curve_refuses(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        pacjax.learning_curve(**{"prior": priors.rbf(), "x": X, "y": Y} | options)
