@@ -81,8 +81,15 @@ class _Replay:
         return [read(atom) for atom in jaxpr.outvars]
 
 
+def _can_open(equation: Any) -> bool:
+    """Not a while loop under vmap, which has a condition for each element."""
+    if equation.primitive.name == "while":
+        return not internals.body(equation.params["cond_jaxpr"]).outvars[0].aval.shape
+    return equation.primitive.name in _OPENERS
+
+
 def _hides_constants(equation: Any) -> bool:
-    return equation.primitive.name in _OPENERS and any(
+    return _can_open(equation) and any(
         internals.constants(inner) or any(map(_hides_constants, internals.body(inner).eqns))
         for inner in internals.nested(equation)
     )
@@ -97,7 +104,7 @@ def lifted(traced: Any, examples: list[Any]) -> Any:
 
 
 def _hides_numbers(equation: Any) -> bool:
-    return equation.primitive.name in _OPENERS and any(
+    return _can_open(equation) and any(
         any(True for _ in _numbers(internals.body(inner)))
         for inner in internals.nested(equation)
         if not internals.is_jaxs_own(inner) or equation.primitive.name != "jit"
