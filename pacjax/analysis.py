@@ -134,10 +134,8 @@ def _holdout_bound(family: Family, study: Study, options: Options, dtype: Any) -
     parts: Any = {"rows": study.rows.take(kept), "row_numbers": study.row_numbers[kept]}
     study = dataclasses.replace(study, **parts, test=study.rows.take(held))
     budget = options.clock.seconds if options.clock.is_set else None
-    options, family = (
-        dataclasses.replace(options, clock=clock_for(budget)),
-        family.for_rows(study.rows),
-    )
+    options = dataclasses.replace(options, clock=clock_for(budget))
+    family = family.for_rows(study.rows)
     with devices.turn, devices.precision(dtype):
         lineup = driver.line_up(Problem(family, study.rows, options))
         found = _analyzed(family, lineup, study, options, None, Baselines({}))

@@ -1,6 +1,7 @@
 """One prior on more and more of the rows, with δ divided among the sizes."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,6 @@ import pandas as pd
 
 from pacjax.analysis import analyze, study_for
 from pacjax.bounds.checks import count
-from pacjax.comparison import analyze_each, tabulate
 from pacjax.data.labels import check_labels
 from pacjax.data.options import Options, clock_for
 from pacjax.data.randomness import CURVE, generator
@@ -18,6 +18,7 @@ from pacjax.data.study import make_study
 from pacjax.families.table import family_of
 from pacjax.report import html, plots, text
 from pacjax.result import Result
+from pacjax.sweeps.running import analyze_each, tabulate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -84,13 +85,9 @@ def learning_curve(
     checked = Options(clock=clock_for(options.pop("max_seconds", None)), **options)
     study_for(x, y, test, classes, checked)  # so that bad data raises before any work
     order = generator(checked.seed, CURVE).permutation(len(check_labels(y)))
-    jobs = {
-        size: (
-            prior,
-            lambda size=size: make_study(x, y, test, classes, checked, np.sort(order[:size])),
-        )
-        for size in _checked_sizes(sizes, len(order))
-    }
+    subsets = {size: np.sort(order[:size]) for size in _checked_sizes(sizes, len(order))}
+    given = x, y, test, classes, checked
+    jobs = {n: (prior, functools.partial(make_study, *given, rows)) for n, rows in subsets.items()}
     results, failed = analyze_each(jobs, checked)
     table = tabulate(results, failed).loc[list(jobs)].drop(columns="tied_with")
     certified = pd.Series({size: result.num_certified for size, result in results.items()})

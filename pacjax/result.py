@@ -16,10 +16,10 @@ from pacjax.certificate.certify import Certificate, best_particle
 from pacjax.certificate.making import Making, check_alone
 from pacjax.certificate.record import Draws, Record
 from pacjax.data.arrays import check_lengths
+from pacjax.data.features import Features
 from pacjax.data.labels import check_labels, encode_labels
 from pacjax.data.options import clock_for
 from pacjax.data.randomness import resample
-from pacjax.data.study import Features
 from pacjax.families.base import Annotation, Classifiers
 from pacjax.families.table import restore
 from pacjax.progress.clock import OutOfTimeError
@@ -189,7 +189,10 @@ class Result(Record):
 
         A file that is already there stays whole until the new one is complete.
         """
-        write_atomically(path, saving.encode(self._as_saved()))
+        write_atomically(path, self._as_file())
+
+    def _as_file(self) -> bytes:
+        return saving.encode(self._as_saved())
 
     def _as_saved(self) -> saving.Saved:
         draws = self._draws

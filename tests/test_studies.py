@@ -145,7 +145,7 @@ def test_a_killed_sweep_loses_no_finished_prior(tmp_path, monkeypatch):
     given = {1.0: priors.rbf(1.0), 2.0: priors.rbf(2.0), "last": own()}
     whole = pacjax.compare(given, X, Y, **QUICK)
     monkeypatch.setattr(
-        "pacjax.comparison.analyze_study", lambda p, *rest: seen.append(p) or analyze(p, *rest)
+        "pacjax.sweeps.running.analyze_study", lambda p, *rest: seen.append(p) or analyze(p, *rest)
     )
     for _ in range(2):
         assert_same(whole, pacjax.compare(given, X, Y, **QUICK, checkpoint=path))

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from pacjax.data.arrays import Rows, check_inputs, check_lengths
-from pacjax.data.encoder import Encoder, fit_encoder
+from pacjax.data.encoder import fit_encoder
+from pacjax.data.features import Features
 from pacjax.data.labels import check_labels, encode_labels, is_usual_pair, positions
 from pacjax.data.named import Layout, is_named, take_rows
 from pacjax.data.options import Options
@@ -21,40 +22,6 @@ _RARE = 2
 # A table sets aside one row in ten to fit its encoder, at most half, and from the first of these to
 # the second. A long one can spare one in that many, up to the last, to see its rarer categories.
 _ONE_IN, _FEWEST_ASIDE, _ENOUGH_ASIDE, _MOST_ASIDE = 10, 20, 200, 1000
-
-
-@dataclasses.dataclass(frozen=True)
-class Features:
-    """How new inputs become rows like the training ones."""
-
-    row_shape: tuple[int, ...]
-    encoder: Encoder | None = None
-    layout: Layout | None = None
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """Of a row's columns; empty for an array."""
-        if self.layout is not None:
-            return tuple(name for field in self.layout.fields for name in field.feature_names)
-        return () if self.encoder is None else self.encoder.feature_names
-
-    def __call__(self, x: Any, name: str = "x") -> np.ndarray:
-        if self.layout is not None:
-            return self.layout.pack(x, name)
-        if self.encoder is not None:
-            if not isinstance(x, pd.DataFrame):
-                raise TypeError(
-                    f"The training rows were a DataFrame, so {name} must be one with the same "
-                    f"columns, but it is {type(x).__name__}."
-                )
-            x = self.encoder.transform(x)
-        rows = check_inputs(x, name)
-        if rows.shape[1:] != self.row_shape:
-            raise ValueError(
-                f"Each row of {name} has shape {rows.shape[1:]}, but the training rows have "
-                f"{self.row_shape}. For a single row pass {name}[None]."
-            )
-        return rows
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,8 +13,8 @@ from pacjax.certificate.baselines import Baselines
 from pacjax.certificate.record import Draws, Record
 from pacjax.data.arrays import Arrays
 from pacjax.data.encoder import Encoder
+from pacjax.data.features import Features
 from pacjax.data.named import Field, Layout
-from pacjax.data.study import Features
 from pacjax.families.base import Annotation, Axis, State
 from pacjax.storage import format1, format3, netcdf
 from pacjax.storage.files import PathLike

@@ -16,6 +16,9 @@ from scipy import special
 
 import pacjax
 from pacjax import priors
+from pacjax.data.options import Options
+from pacjax.data.study import make_study
+from pacjax.families.model.family import ModelFamily
 from pacjax.families.model.hypotheses import compile_model
 from pacjax.families.model.likelihoods import scores_of
 
@@ -208,6 +211,14 @@ def peeking(x, y):
     numpyro.sample("y", dist.Bernoulli(logits=x @ weights(x) + y), obs=y)
 
 
+def noisy_scores(x, y=None):
+    return 2 * numpyro.sample("noisy", dist.Normal(x @ weights(x)))
+
+
+def dropped_scores(x, y=None):
+    return x @ weights(x) * numpyro.sample("kept", dist.Bernoulli(0.9).expand([len(x)]))
+
+
 def ending_in(law):
     return lambda x, y=None: numpyro.sample("y", law(x @ weights(x)), obs=y)
 
@@ -227,6 +238,8 @@ def all_rows(x, y=None):
         (lambda x: x @ weights(x, len(np.unique(x))).sum(1), "number of groups, is part of"),
         (lambda x: x @ jax.jit(weights)(x), "inside jax.jit"),
         (lambda x: jax.lax.map(lambda row: row @ weights(x), x), "inside jax.jit"),
+        (noisy_scores, "'noisy' changes with the number of rows"),
+        (dropped_scores, "'kept' changes with the number of rows"),
         (all_rows, "any number of rows"),
         (nested, "one numpyro scan inside another"),
         (penalised_steps, "'penalty' is a numpyro.factor"),
@@ -242,6 +255,17 @@ def all_rows(x, y=None):
 def test_what_cannot_be_taken_gets_a_remedy(model, message):
     with pytest.raises(ValueError, match=message):
         pacjax.analyze(model, X, Y)
+
+
+def test_what_ran_before_its_signature_and_deterministic_sites_were_read_still_runs():
+    def inner(x, y, name):
+        w = weights(x)
+        return jax.vmap(lambda row: numpyro.deterministic(name, row @ w))(x)
+
+    model = functools.wraps(inner)(lambda *given: inner(*given, "score"))
+    result = pacjax.analyze(model, EYE, PLUS, tolerance=0)
+    assert any("leaves out the deterministic" in note for note in result.notes)
+    assert list(result.to_arviz().posterior) == ["w"]
 
 
 def by_group(group, age, y=None):
@@ -302,6 +326,16 @@ def test_labels_and_other_keys_in_the_dict_are_not_needed_to_predict(model):
     assert any("no argument for 'misspelt'" in note for note in result.notes) == (not extra)
     with pytest.raises(ValueError, match="depend on the labels"):
         pacjax.analyze(peeking, {"x": X, "y": Y}, Y)
+
+
+def test_a_loop_as_long_as_a_rows_whole_number():
+    def model(group):
+        steps = jax.vmap(lambda n: jax.lax.fori_loop(0, n, lambda _, total: total + 0.5, 0.0))
+        return numpyro.sample("a", dist.Normal(np.zeros(6)))[group] + steps(group)
+
+    family, study = ModelFamily.of(model, make_study(NAMED, ODD, None, None, Options()), Options())
+    scores = family.classifiers.scores(np.zeros((1, 6)), study.rows.x)
+    np.testing.assert_array_equal(scores[0], NAMED["group"] / 2)
 
 
 def test_a_missing_key_is_named_and_a_plain_bug_is_left_as_it_is():

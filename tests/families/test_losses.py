@@ -36,7 +36,10 @@ def test_chunks_give_what_numpy_does_at_once(num_classes, monkeypatch):
     picks = top & (top.sum(axis=2, keepdims=True) == 1)
     classifiers, z = linear_classifiers(rows.x, num_classes), w.reshape(53, -1).astype(np.float32)
     errors = (~picks[:, np.arange(301), rows.index]).sum(axis=1)
-    np.testing.assert_array_equal(classifiers.evaluate(z, rows).totals, errors)
+    found = classifiers.evaluate(z, rows)
+    np.testing.assert_array_equal(found.totals, errors)
+    by_class = [(~picks[:, rows.index == k, k]).sum(axis=1) for k in range(num_classes)]
+    np.testing.assert_array_equal(found.class_totals.T, by_class)
     votes = classifiers.vote(z, np.ones(53) / 53, rows.x)
     np.testing.assert_allclose(votes, picks.mean(axis=0), atol=1e-6)
 

@@ -12,7 +12,7 @@ from released import FIXTURES
 
 import pacjax
 from pacjax.data.encoder import fit_encoder
-from pacjax.data.study import Features
+from pacjax.data.features import Features
 from pacjax.report import plots, text
 
 matplotlib.use("agg")

@@ -162,6 +162,8 @@ def ways_to_call(model: Model, layout: Layout | None, legacy: bool) -> Iterator[
         )
         needed = [p for p in rest if p.default is p.empty]
         if len(needed) > 1:
+            if layout is None:  # a decorator may supply what the signature shows
+                yield Call(model, labels=rest[0], labels_follow=_by_place(rest[0]), legacy=legacy)
             has = "" if layout is None else f", and x has the keys {listed(keys)}"
             raise ValueError(
                 f"The model needs the arguments {listed(p.name for p in needed)}, of which only "

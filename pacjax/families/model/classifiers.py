@@ -37,12 +37,16 @@ def _chunk_losses(
     if scores.ndim == 2 and loss is not None:
         gaps = jnp.where(rows.index < 0, scores, gaps)
     finite = jnp.isfinite(gaps)
-    # One pass over the scores serves all three sums.
+    # One pass over the scores serves all the sums.
     terms: Any = (jnp.where(real, values, 0), jnp.where(real & finite, gaps, 0), real & ~finite)
-    terms, zeros = tuple(t.astype(scores.dtype) for t in terms), (np.zeros((), scores.dtype),) * 3
+    terms += (jnp.where(rows.index == 0, terms[0], 0),) * (scores.ndim == 2)
+    terms = tuple(term.astype(scores.dtype) for term in terms)
+    zeros = (np.zeros((), scores.dtype),) * len(terms)
     sums = jax.lax.reduce(terms, zeros, lambda a, b: tuple(map(jnp.add, a, b)), (1,))
     extremes = jnp.array([0, 1]) if loss is None else jnp.stack([values.min(), values.max()])
-    own = rows.index[:, None] == jnp.arange(scores.shape[2] if scores.ndim == 3 else 2)
+    if scores.ndim == 2:
+        return (*sums[:3], jnp.stack([sums[3], sums[0] - sums[3]], axis=1), extremes)
+    own = rows.index[:, None] == jnp.arange(scores.shape[2])
     return (*sums, terms[0] @ own.astype(scores.dtype), extremes)
 
 
@@ -59,11 +63,11 @@ def _chunk_votes(hypotheses: Hypotheses, z: Array, x: Array, shares: Array) -> t
 
 @Shared
 def _out_of_range(hypotheses: Hypotheses, x: Array) -> checkify.Error:
-    def scores(rows: Array) -> Array:
-        one = functools.partial(hypotheses.score_row, hypotheses.params, hypotheses.centre)
-        return jax.vmap(one)(rows)
-
-    return checkify.checkify(scores, checkify.index_checks)(x)[0]
+    one = functools.partial(hypotheses.score_row, hypotheses.params, hypotheses.centre)
+    try:
+        return jax.vmap(checkify.checkify(one, checkify.index_checks))(x)[0]
+    except ValueError:  # checkify cannot follow a while loop under the model's own vmap
+        return checkify.checkify(lambda: None)()[0]
 
 
 _chunk_scores = Shared(Hypotheses.scores)
@@ -88,6 +92,7 @@ class ModelClassifiers:
         with devices.precision(self.hypotheses.dtype):
             for span in spans(len(x), size):
                 if words := _out_of_range(self.hypotheses, padded(x[span], size)).get():
+                    words = words.partition("\n")[0].partition(": ")[2]  # of the first such row
                     raise ValueError(
                         "A whole number in x is too large for the array that it indexes in the "
                         f"model ({words.strip(' .')}). Number the groups from 0, and give the "
@@ -145,10 +150,8 @@ class ModelClassifiers:
         y = rows.index if loss is None else loss.labels(rows, dtype)
         rows = Rows(self.inputs(rows.x), y, rows.index)
         num_particles, num_rows = self._chunk_shape(len(rows.x))
-        parts, (num_classes,) = (
-            list(spans(len(rows.x), num_rows)),
-            self.hypotheses.score_shape or (2,),
-        )
+        parts = list(spans(len(rows.x), num_rows))
+        (num_classes,) = self.hypotheses.score_shape or (2,)
         chunks = [Rows(*(padded(array[part], num_rows) for array in rows)) for part in parts]
         masks = [np.arange(num_rows) < part.stop - part.start for part in parts]
 

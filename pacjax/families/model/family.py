@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, ClassVar, Self
 
+import jax
 import numpy as np
 
 from pacjax import bounds, devices
@@ -31,6 +32,7 @@ from pacjax.tracing.program import Program
 _NOTABLE_TAIL = 0.1
 # Of draws from the prior, to see its scale.
 _NUM_BATCHES = 8
+_NO_DERIVED = "to_arviz() leaves out the deterministic sites: one is inside jax.vmap or the like."
 
 
 def _as_read_by(call: Call, study: Study) -> Study:
@@ -95,7 +97,10 @@ class ModelFamily:
             classifiers.check_indices(rows.x)
         if options.loss is not None or not ready:
             guard.check_prior(classifiers, study.rows)
-        derived = freeze_derived(call, hypotheses, x) if compiled.has_derived else None
+        try:
+            derived = freeze_derived(call, hypotheses, x) if compiled.has_derived else None
+        except (jax.errors.UnexpectedTracerError, jax.errors.JAXTypeError, ValueError):
+            derived, study = None, dataclasses.replace(study, notes=(*study.notes, _NO_DERIVED))
         return cls(compiled, classifiers.watched(study.rows.x), guard, derived), study
 
     @property
@@ -162,10 +167,8 @@ class ModelFamily:
             return Annotation(derived, name_axes(self.guard.call, x, study, sites | derived))
 
     def state(self, particles: np.ndarray, counts: np.ndarray, x: np.ndarray) -> State:
-        model, arrays = (
-            self.guard.call.model,
-            describe_model(self.classifiers, particles, counts, x),
-        )
+        model = self.guard.call.model
+        arrays = describe_model(self.classifiers, particles, counts, x)
         if type(model) is Tree:
             ready = {"depth": model.depth, "num_classes": model.num_classes}
             return State(self.kind, ready, arrays | {"quantiles": np.asarray(model.quantiles)})

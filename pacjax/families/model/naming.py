@@ -61,7 +61,7 @@ def _look(call: Call, inputs: Any, given: dict[str, Any] | None = None) -> _Sket
 
     try:
         jax.eval_shape(trace, inputs, given or {})
-    except (ValueError, TypeError):
+    except Exception:  # on other shapes than its own, the user's model may raise anything
         return None
     return found[0]
 

@@ -24,6 +24,8 @@ class _Ending(NamedTuple):
     name: str
     law: type
     shape: tuple[int, ...]
+    own_shape: tuple[int, ...]
+    """Of its parameters, before any plate repeats them."""
     observed: bool
     key: str | None
     """Of the input that it observes."""
@@ -90,14 +92,10 @@ def _ending(call: Call, x: np.ndarray) -> _Ending | None:
         if names := [name for name, site in done.sites.items() if site["type"] == "sample"]:
             site = done.sites[names[-1]]
             handed_back = done.returned is None or done.returned is site["value"]
-            law, shape = type(likelihoods.unwrapped(site["fn"])), site["fn"].shape()
-            key = (
-                next((k for k in inputs if inputs[k] is site["value"]), None)
-                if call.layout
-                else None
-            )
-            facts = site["is_observed"], key, handed_back, names
-            found.append(_Ending(names[-1], law, shape, *facts))
+            law, keys = likelihoods.unwrapped(site["fn"]), inputs if call.layout else ()
+            key = next((key for key in keys if inputs[key] is site["value"]), None)
+            facts = site["fn"].shape(), law.batch_shape, site["is_observed"], key, handed_back
+            found.append(_Ending(names[-1], type(law), *facts, names))
 
     jax.eval_shape(look, x)
     return found[0] if found else None
@@ -112,6 +110,8 @@ def _is_likelihood(call: Call, last: _Ending, fewer_rows: np.ndarray) -> bool:
     on_fewer = _ending(call, fewer_rows)
     if on_fewer is None or on_fewer.shape == last.shape:
         return False
+    if not (last.handed_back or last.observed):  # it may be noise in the scores that are returned
+        return issubclass(last.law, likelihoods.CLASSES) and on_fewer.own_shape != last.own_shape
     known = issubclass(last.law, likelihoods.CLASSES + likelihoods.CENTRED)
     if last.handed_back and not known:
         raise ValueError(

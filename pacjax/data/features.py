@@ -1,0 +1,43 @@
+"""From new inputs, in the form that the user trained on, to rows."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pacjax.data.arrays import check_inputs
+from pacjax.data.encoder import Encoder
+from pacjax.data.named import Layout
+
+
+@dataclasses.dataclass(frozen=True)
+class Features:
+    row_shape: tuple[int, ...]
+    encoder: Encoder | None = None
+    layout: Layout | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of a row's columns; empty for an array."""
+        if self.layout is not None:
+            return tuple(name for field in self.layout.fields for name in field.feature_names)
+        return () if self.encoder is None else self.encoder.feature_names
+
+    def __call__(self, x: Any, name: str = "x") -> np.ndarray:
+        if self.layout is not None:
+            return self.layout.pack(x, name)
+        if self.encoder is not None:
+            if not isinstance(x, pd.DataFrame):
+                raise TypeError(
+                    f"The training rows were a DataFrame, so {name} must be one with the same "
+                    f"columns, but it is {type(x).__name__}."
+                )
+            x = self.encoder.transform(x)
+        rows = check_inputs(x, name)
+        if rows.shape[1:] != self.row_shape:
+            raise ValueError(
+                f"Each row of {name} has shape {rows.shape[1:]}, but the training rows have "
+                f"{self.row_shape}. For a single row pass {name}[None]."
+            )
+        return rows
