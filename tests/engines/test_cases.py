@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import types
 
 import datasets
 import jax
@@ -14,6 +15,8 @@ from scipy import special
 
 import pacjax
 from pacjax import priors
+from pacjax.engines.anneal.potential import Potential
+from pacjax.engines.anneal.search import Search
 
 pytestmark = pytest.mark.slow
 
@@ -244,7 +247,9 @@ def test_a_random_scale_of_the_scores_changes_no_mass(law):
         w = numpyro.sample("w", dist.Normal().expand([20]).to_event(1))
         return x @ w * numpyro.sample("scale", law)
 
-    check(all_positive(np.diff(np.eye(20), axis=0), prior, tolerance=0), -42.3356, 0.3)
+    result = all_positive(np.diff(np.eye(20), axis=0), prior, tolerance=0)
+    # Twelve runs now and then agree by chance, and state half of their error.
+    check(result.extend(24), -42.3356, 0.3)
 
 
 @pytest.mark.parametrize(
@@ -262,6 +267,20 @@ def test_gaps_are_divided_by_their_size_only_where_that_helps(law, seeds):
     for seed in seeds:
         result = all_positive(np.diff(np.eye(10), axis=0), prior, tolerance=0, seed=seed)
         check(result, -math.lgamma(11), known_to=0.05)
+
+
+def test_a_pilot_gives_up_at_the_highest_price_even_within_a_blend():
+    """Up there rounding shortens the strides, and the blend may never arrive."""
+    prices = iter([9.5e6, 1.1e7, 1.2e7])
+
+    def blend(_):
+        for price in prices:
+            pilot.potential = Potential(excess=price)
+            yield
+
+    pilot = types.SimpleNamespace(potential=Potential(excess=9e6), exhausted=False, blend=blend)
+    Search._tighten(None, pilot, lambda: False)
+    assert pilot.potential.excess == 1.1e7
 
 
 def test_the_starved_annealer_is_unbiased_and_its_errors_cover(monkeypatch):

@@ -102,9 +102,13 @@ class Search:
         """Raise the price of loss over the limit, doubling it, until ``stop``."""
         if pilot.potential.strength > 0:
             pilot.steer = pilot.steer or pilot.potential
-        while not (stop() or pilot.exhausted or pilot.potential.excess >= _MAX_EXCESS):
+
+        def done() -> bool:
+            return stop() or pilot.exhausted or pilot.potential.excess >= _MAX_EXCESS
+
+        while not done():
             goal = pilot.potential._replace(excess=max(2 * pilot.potential.excess, 1.0))
-            any(stop() for _ in pilot.blend(goal))
+            any(done() for _ in pilot.blend(goal))
 
     def _toward_zero(self, patience: float) -> Pilot:
         """The first time, this also settles whether gaps are divided by their own size.
