@@ -24,6 +24,7 @@ pytestmark = pytest.mark.slow
 
 def start(*arguments, num_devices=1):
     settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(num_devices)}
+    settings["TQDM_MININTERVAL"] = "0.1"  # the command, run in this process, leaves a longer one
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, *arguments], env=os.environ | settings, **pipes)
 
@@ -116,7 +117,7 @@ def test_ctrl_c_stops_work_that_would_take_hours():
         import signal, numpy as np, pacjax
         from pacjax.engines.anneal import work
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        work._WORTH = work._MOST = 1e20
+        work._WORTH = work._MOST = 1e24
         pacjax.analyze(pacjax.priors.linear(), np.ones((60, 3)), np.ones(60), tolerance=0.1)
     """
     process, seen = start("-c", textwrap.dedent(program)), ""

@@ -18,7 +18,7 @@ from numpyro.infer.reparam import LocScaleReparam
 
 import pacjax
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimised")]
 
 RNG = np.random.default_rng(0)
 X, GROUP = RNG.normal(size=(360, 3)), RNG.integers(4, size=360)

@@ -22,6 +22,8 @@ from pacjax.families.model.family import ModelFamily
 from pacjax.families.model.hypotheses import compile_model
 from pacjax.families.model.likelihoods import scores_of
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 EYE, PLUS, THIRDS, HALF = np.eye(6), np.ones(6), np.arange(6) % 3, math.log(0.5)
 
 
@@ -115,7 +117,7 @@ KNOWN = {
 @pytest.mark.slow
 def test_known_masses(name):
     model, x, y, log_mass = KNOWN[name]
-    result = pacjax.analyze(model, x, y, tolerance=0, effort=0.3)
+    result = pacjax.analyze(model, x, y, tolerance=0, effort=len(x) / 20)
     assert abs(result.log_mass - log_mass) < 3.5 * result.log_mass_se + 1e-3 < 0.6
     assert (result.predict(x) == y).all()
 

@@ -18,7 +18,7 @@ from pacjax.families.model import learning
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.model.hypotheses import compile_model
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimised")]
 
 QUICK = {"method": "variational", "prior_fraction": 0.5, "effort": 0.25, "progress": False}
 

@@ -18,6 +18,8 @@ from pacjax import priors
 from pacjax.families.model.hypotheses import compile_model
 from pacjax.families.model.whitening.rules import Noise, draw
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 X = np.random.default_rng(0).normal(size=(30, 3)).astype(np.float32)
 Y = X[:, 0] + X[:, 1] > 0
 TRIL = np.array([[1.0, 0], [0.9, 0.4]])

@@ -20,6 +20,8 @@ import pacjax
 from pacjax.certificate.record import Record
 from pacjax.report import plain
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 TABLE, RBF = FIXTURES / "format1_linear_table.nc", FIXTURES / "format1_rbf.nc"
 X = np.random.default_rng(0).normal(size=(40, 2))
 Y = np.array(["a", "é", "c"])[(X[:, 0] > 0).astype(int) + (X[:, 1] > 0.5)]
