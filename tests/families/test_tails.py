@@ -11,15 +11,9 @@ import pacjax
 from pacjax.errors import RETRY
 from pacjax.families.model.whitening.rules import Noise, draw
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 Z = np.array([-12, -8, -5, -2, -0.3, 0.3, 2, 5, 8, 12], np.float32)
-
-
-@pytest.fixture(autouse=True)
-def unoptimised():
-    """These laws take far longer to compile than to run, and no other test shares their code."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def values_at(law, z):
