@@ -50,6 +50,7 @@ def moons():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_curved_priors_beat_the_linear_one_on_noisy_moons(moons):
     assert list(moons.table.index[-2:]) == ["linear", "broken"]
     assert moons.best.bound == moons.table["bound"].min()

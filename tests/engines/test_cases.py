@@ -108,9 +108,11 @@ THRESHOLDS = {
     "student": (lambda: threshold(dist.StudentT(3)), [10], -6.8455),
     "dependent support": (lambda: nested_uniform, [0.5], -1.8745),
 }
+# These laws take longest to compile. Their quantiles and other masses are tested in families/.
+LONG = dict.fromkeys(("truncated", "gamma", "student"), pytest.mark.long)
 
 
-@pytest.mark.parametrize("name", THRESHOLDS)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=LONG.get(n, ())) for n in THRESHOLDS])
 def test_awkward_thresholds(name):
     prior, x, truth = THRESHOLDS[name]
     result = pacjax.analyze(prior(), np.array(x, float), [-1, 1][: len(x)])
@@ -257,6 +259,7 @@ def test_a_random_scale_of_the_scores_changes_no_mass(law):
     [(dist.HalfCauchy(), [0, 11]), (dist.LogNormal(0, 1.5).expand([10]).to_event(1), [0, 1])],
     ids=["one scale", "a scale each"],
 )
+@pytest.mark.long
 def test_gaps_are_divided_by_their_size_only_where_that_helps(law, seeds):
     """The wrong choice states errors of 0.5 and 0.2, and is 2 nats short on the first."""
 
@@ -294,6 +297,7 @@ def test_the_starved_annealer_is_unbiased_and_its_errors_cover(monkeypatch):
     assert sum(abs(errors) < [2 * result.log_mass_se for result in results]) >= 34
 
 
+@pytest.mark.long
 def test_runs_that_settle_in_other_basins_than_the_pilot_still_move():
     """With steps fitted to the pilot's own hidden units, most runs died. Long ones give −79."""
     rng = np.random.default_rng(0)

@@ -86,6 +86,7 @@ def uneven(x):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_models_of_many_classes_beat_a_diagonal_gaussian_at_any_scale():
     (x, y), test = blobs(500, 3), blobs(500, 3, seed=1)
     diagonal = pacjax.analyze(priors.linear(), x, y, optimizer=optax.rmsprop(0.02), **FITTED)
@@ -101,6 +102,7 @@ def test_models_of_many_classes_beat_a_diagonal_gaussian_at_any_scale():
 
 @pytest.mark.parametrize("prior", [priors.linear(), priors.rbf(2.0)], ids=["model", "process"])
 @pytest.mark.slow
+@pytest.mark.long
 def test_regression_is_as_tight_as_by_annealing(prior):
     def distance(scores, y):
         return jnp.minimum(jnp.abs(scores - y), 1)
