@@ -18,6 +18,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from pacjax import devices
+from pacjax.storage.files import write_atomically
 
 OUTPUT = Path(__file__).parent / "output"
 
@@ -85,8 +86,7 @@ class Experiment:
             print(name, file=sys.stderr, flush=True)
             text = json.dumps({"step": name, "machine": self.machine, "value": self._call(work)})
             if self._writes:
-                path.with_suffix(".partial").write_text(text)
-                path.with_suffix(".partial").replace(path)
+                write_atomically(path, text.encode())
         return json.loads(text)["value"]
 
     def show(self, name: str, rows: list[dict[str, Any]]) -> pd.DataFrame:

@@ -10,6 +10,7 @@ import pandas as pd
 from pacjax import priors
 from pacjax.analysis import analyze
 from pacjax.comparison import compare
+from pacjax.data.frames import as_pandas
 from pacjax.data.named import is_named
 
 if TYPE_CHECKING or importlib.util.find_spec("sklearn"):
@@ -71,7 +72,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     def fit(self, X: Any, y: Any) -> Self:
         if self.rule not in _RULES:
             raise ValueError(f"rule must be one of {_RULES}, but is {self.rule!r}.")
-        if isinstance(X, pd.DataFrame) or is_named(X):  # pacjax reads these itself
+        if isinstance(X := as_pandas(X), pd.DataFrame) or is_named(X):  # pacjax reads these itself
             validation.validate_data(self, X, y, skip_check_array=True)
             y = validation.column_or_1d(y, warn=True)
         else:
@@ -97,7 +98,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
             return X
         if features.encoder is None:
             return validation.validate_data(self, X, reset=False, allow_nd=True)
-        if not isinstance(X, pd.DataFrame):
+        if not isinstance(X := as_pandas(X), pd.DataFrame):
             X = pd.DataFrame(X, columns=getattr(self, "feature_names_in_", None))
         return validation.validate_data(self, X, reset=False, skip_check_array=True)
 

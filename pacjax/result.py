@@ -17,6 +17,7 @@ from pacjax.certificate.making import Making, check_alone
 from pacjax.certificate.record import Draws, Record
 from pacjax.data.arrays import check_lengths
 from pacjax.data.features import Features
+from pacjax.data.frames import as_pandas
 from pacjax.data.labels import check_labels, encode_labels
 from pacjax.data.options import clock_for
 from pacjax.data.randomness import resample
@@ -221,7 +222,7 @@ class Result(Record):
         check_lengths(rows, labels)
         index = encode_labels(labels, self.classes)[1]
         is_table = self._features.encoder is not None
-        names, points = plots.two_inputs(x if is_table else rows)
+        names, points = plots.two_inputs(as_pandas(x) if is_table else rows)
         across, up = plots.ticks_around(points, _GRID_SIZE)
         grid: Any = np.stack(np.meshgrid(across, up), axis=2).reshape(-1, 2)
         grid = pd.DataFrame(grid, columns=names) if is_table else grid.reshape(-1, *rows.shape[1:])
@@ -274,7 +275,7 @@ def result_of(making: Making, found: Certificate, baselines: Baselines) -> Resul
         baselines=baselines,
         diagnostics=table,
         warnings=tuple(warnings),
-        notes=study.notes + plan.notes + timed,
+        notes=study.notes + plan.notes + study.class_notes + timed,
         settings=making.settings,
         seconds=0.0,
         _draws=draws,

@@ -60,8 +60,9 @@ def _prior(text: str) -> str:
 
 
 def _add_data(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a table: CSV, TSV, xlsx, Parquet or npz")
-    parser.add_argument("--target", required=True, metavar="COLUMN", help="the labels' column")
+    parser.add_argument("file", metavar="FILE", help="CSV, TSV, LIBSVM, xlsx, Parquet or npz")
+    words = "the labels' column: its name, or first, last or its number from 1"
+    parser.add_argument("--target", required=True, metavar="COLUMN", help=words)
     held_out = parser.add_mutually_exclusive_group()
     held_out.add_argument("--test", metavar="FILE", help="held-out rows, with the same columns")
     words = f"hold out this share of the rows, at random ({_HELD} if no share is given)"
@@ -69,10 +70,13 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
         "--holdout", type=_share, nargs="?", const=_HELD, metavar="SHARE", help=words
     )
     add = parser.add_argument_group("reading (worked out from the file unless given)").add_argument
+    add("--no-header", dest="header", action="store_false", help="the first row is data")
     add("--separator", metavar="CHARACTER", help="such as ';', tab or space")
     add("--decimal", choices=[".", ","], metavar="MARK", help="'.' or ','")
     add("--encoding", metavar="NAME", help="such as cp1251")
     add("--sheet", metavar="NAME", help="of a workbook")
+    words = "a label or category, such as NA, that would count as missing; once for each"
+    add("--not-missing", action="append", default=[], metavar="WORD", help=words)
 
 
 def _add_analysis(parser: argparse.ArgumentParser, action: Any, priors: str) -> None:

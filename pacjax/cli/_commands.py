@@ -12,6 +12,7 @@ import pacjax
 from pacjax.cli._arguments import PRIOR_NAMES
 from pacjax.cli._messages import with_flags
 from pacjax.cli._outputs import has_digits
+from pacjax.data.labels import Census, count_classes
 from pacjax.data.options import Options
 from pacjax.data.randomness import HOLDOUT, generator
 from pacjax.data.readers import read_table
@@ -21,7 +22,7 @@ from pacjax.progress.clock import Clock
 if TYPE_CHECKING:
     from pacjax import Comparison, Result
 
-_READING = ("separator", "decimal", "encoding", "sheet")
+_READING = ("header", "separator", "decimal", "encoding", "sheet", "not_missing")
 _OPTIONS = ("delta", "tolerance", "method", "prior_fraction", "effort", "seed")
 _DEMO_ROWS = 200
 
@@ -33,6 +34,8 @@ class _Data(NamedTuple):
     positions: np.ndarray
     """Of the rows of ``x`` among the file's rows of data."""
     notes: tuple[str, ...]
+    census: Census
+    """Of the whole file, by its own lines."""
 
 
 def _in_flags(result: "Result") -> "Result":
@@ -63,14 +66,14 @@ def _read(arguments: argparse.Namespace) -> _Data:
     options = {name: getattr(arguments, name) for name in _READING}
     set_aside = functools.partial(_set_aside, arguments)
     table = read_table(arguments.file, arguments.target, **options, set_aside=set_aside)
-    num_values = len(np.unique(table.y))
+    num_values = len(classes := np.unique(table.y))
     if num_values < 2 or num_values > max(MANY_VALUES, len(table.y) / 2):
         raise ValueError(
             f"Column {arguments.target!r} has {num_values:,} different value"
             f"{'s' * (num_values > 1)} in {len(table.y):,} rows, so it does not hold classes. "
             "Name the labels with --target, or group the values into a few classes."
         )
-    x, y, notes = table
+    x, y, notes, places, *_ = table
     test, kept = None, np.arange(len(y))
     if arguments.holdout is not None:
         held, kept = _held_and_kept(len(y), arguments.holdout, arguments.seed)
@@ -79,7 +82,7 @@ def _read(arguments: argparse.Namespace) -> _Data:
     elif arguments.test is not None:
         other = read_table(arguments.test, arguments.target, **options, like=table)
         test, notes = (other.x, other.y), notes + tuple(f"Test file: {n}" for n in other.notes)
-    return _Data(x, y, test, kept, notes)
+    return _Data(x, y, test, kept, notes, count_classes(table.y, classes, places))
 
 
 def _keep_compiled_code() -> None:
@@ -127,6 +130,7 @@ def run(arguments: argparse.Namespace, clock: Clock) -> "Result | Comparison":
     study = dataclasses.replace(
         study,
         notes=data.notes + study.notes,
+        census=data.census,
         row_numbers=data.positions[study.row_numbers] + 1,
         row_names="Data rows {} and {} (counting from 1)",
     )

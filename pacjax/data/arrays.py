@@ -44,10 +44,11 @@ def check_inputs(x: Any, name: str = "x", remedy: str = _FILLING) -> np.ndarray:
         )
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"{name} has no rows or no columns (shape {array.shape}).")
-    bad = ~np.isfinite(array).reshape(len(array), -1).all(axis=1)
+    bad = (~np.isfinite(array) | np.ma.getmask(x)).reshape(len(array), -1).any(axis=1)
     if bad.any():
+        what = "a masked cell" if np.ma.is_masked(x) else "NaN or inf"
         raise ValueError(
-            f"{name} has NaN or inf in row {bad.argmax()} ({bad.sum()} such rows). {remedy}"
+            f"{name} has {what} in row {bad.argmax()} ({bad.sum()} such rows). {remedy}"
         )
     return array
 

@@ -7,29 +7,29 @@ declaration; its list of categories is never read.
 """
 
 import dataclasses
-import datetime as dt
 import json
 import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Mapping
-from decimal import Decimal
-from numbers import Real
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pacjax.data.columns import check_distinct, is_measured, iso_date, listed
+from pacjax.data.cells import each, is_among, number
+from pacjax.data.columns import CONVENTIONS, Rule, check_distinct, find_doubt, judge, listed
 
 MAX_CATEGORIES = 30
 MAX_DEVIATIONS = 10.0
 # Fewer values than this could be in order by chance.
 _FEWEST_IN_ORDER = 10
+# A matrix with more entries is kept in float32.
+_MOST_IN_FLOAT64 = 50_000_000
 
 _MISSING = ""  # the category of an empty cell
-_EPOCH = dt.datetime(1970, 1, 1)
+_UNITS = {"number": 1.0, "date": 86_400e6}
 _ID_WORD = re.compile(r"(?i:(?<![a-z])(id|uuid|guid)(?![a-z]))|[a-z](Id|ID)$")
 _INDEX_NAME = re.compile(r"(?i)|#|index|idx|key|n[or]\.?|row[ _]?(n\w*)?|unnamed: \d+|level_0")
 
@@ -45,21 +45,22 @@ class _Scaled:
     limit: float
     flag_missing: bool
     text_is_missing: bool
+    conventions: tuple[str, ...] = ()
 
     @property
     def feature_names(self) -> list[str]:
         return [self.name, f"{self.name} is missing"] if self.flag_missing else [self.name]
 
-    def encode(self, cells: pd.Series) -> np.ndarray:
-        values = _MEASURES[self.kind](cells)
+    def encode(self, cells: pd.Series, out: np.ndarray) -> None:
+        values = Rule(self.kind, self.conventions).read(cells) / _UNITS[self.kind]
         missing = np.isnan(values)
         _refuse(cells, np.isinf(values), self.name, "a finite number")
         if not self.text_is_missing:
-            _refuse(cells[missing], ~_blank(cells[missing]), self.name, f"a {self.kind}")
+            _refuse(cells[missing], ~is_among(cells[missing], {""}), self.name, f"a {self.kind}")
         with np.errstate(over="ignore"):  # an overflow is clipped like any other outlier
             scaled = np.clip((values - self.center) / self.scale, -self.limit, self.limit)
-        scaled[missing] = 0.0
-        return np.column_stack([scaled, missing] if self.flag_missing else [scaled])
+        out[:, 0] = np.where(missing, 0.0, scaled)
+        out[missing, 1:] = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,10 +75,10 @@ class _OneHot:
     def feature_names(self) -> list[str]:
         return [f"{self.name}={c}" if c else f"{self.name} is missing" for c in self.categories]
 
-    def encode(self, cells: pd.Series) -> np.ndarray:
+    def encode(self, cells: pd.Series, out: np.ndarray) -> None:
         places = {category: place for place, category in enumerate(self.categories)}
-        codes = np.array([places.get(key, -1) for key in _categories(cells)], dtype=int)
-        return codes[:, None] == np.arange(len(places))
+        codes = each(lambda cell: places.get(_category(cell), -1), cells, places.get(_MISSING, -1))
+        out[codes >= 0, codes[codes >= 0]] = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,30 +87,44 @@ class Encoder:
 
     columns: tuple[_Scaled | _OneHot, ...]
     notes: tuple[str, ...]
+    in_float32: bool = False
 
     @property
     def feature_names(self) -> tuple[str, ...]:
         return tuple(name for column in self.columns for name in column.feature_names)
 
+    def for_rows(self, num_rows: int) -> "Encoder":
+        is_large = num_rows * len(self.feature_names) > _MOST_IN_FLOAT64
+        return dataclasses.replace(self, in_float32=is_large)
+
     def transform(self, frame: pd.DataFrame) -> np.ndarray:
-        """Return finite float64 features, shape (rows, features). Columns are matched by name."""
+        """Return finite features, shape (rows, features). Columns are matched by name."""
         given = _by_name(frame)
         if absent := [column.name for column in self.columns if column.name not in given]:
             raise ValueError(
                 f"The table lacks columns that the training table had: {listed(absent)}. "
                 f"Its columns are {listed(given)}. Add or rename them."
             )
-        blocks = [column.encode(given[column.name]) for column in self.columns]
-        return np.concatenate(blocks, axis=1, dtype=np.float64)
+        dtype, start = np.float32 if self.in_float32 else np.float64, 0
+        matrix = np.zeros((len(frame), len(self.feature_names)), dtype)
+        for column in self.columns:
+            block = matrix[:, start : (start := start + len(column.feature_names))]
+            column.encode(given[column.name], block)
+        return matrix
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain JSON data. Saved results hold it, so its keys and meaning are fixed."""
-        return json.loads(json.dumps(dataclasses.asdict(self)))
+
+        def written(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {k: v for k, v in fields if v or k not in ("conventions", "in_float32")}
+
+        return json.loads(json.dumps(dataclasses.asdict(self, dict_factory=written)))
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Encoder":
         try:
-            encoder = cls(tuple(map(_restore, data["columns"])), tuple(data["notes"]))
+            columns = tuple(map(_restore, data["columns"]))
+            encoder = cls(columns, tuple(data["notes"]), data.get("in_float32", False))
             if not encoder.feature_names:
                 raise ValueError("no columns")
         except (KeyError, TypeError, ValueError) as error:
@@ -128,7 +143,8 @@ def fit_encoder(frame: pd.DataFrame) -> Encoder:
     given = _by_name(frame)
     if frame.empty:
         raise ValueError(f"The table needs at least one row and column, but is {frame.shape}.")
-    fits = {name: _fit_column(name, cells) for name, cells in given.items()}
+    rules = judge({name: cells for name, cells in given.items() if cells.dtype != "category"})
+    fits = {name: _fit_column(name, cells, rules.get(name)) for name, cells in given.items()}
     columns = tuple(column for column, _ in fits.values() if column is not None)
     notes = tuple(f"Column {name!r} {note}." for name, (_, note) in fits.items() if note)
     if not columns:
@@ -139,28 +155,27 @@ def fit_encoder(frame: pd.DataFrame) -> Encoder:
 _Fit = tuple[_Scaled | _OneHot | None, str]  # the column, None if dropped, and a note or ""
 
 
-def _fit_column(name: str, cells: pd.Series) -> _Fit:
-    present = ~_blank(cells)
-    if not present.any():
+def _fit_column(name: str, cells: pd.Series, rule: Rule | None) -> _Fit:
+    if (blank := is_among(cells, {""})).all():
         return None, "is dropped: it is empty on the rows set aside"
-    if isinstance(cells.dtype, pd.CategoricalDtype):
+    if rule is None:
         return _fit_categories(name, cells)
-    for kind, measure in _MEASURES.items():
-        values = measure(cells)
-        known = values[~np.isnan(values)]
-        if not is_measured(share := len(known) / present.sum(), len(np.unique(known))):
-            continue
-        _refuse(cells, np.isinf(values), name, "a finite number")
-        if kind == "number" and (known == np.round(known)).all():
-            if _ID_WORD.search(name):
-                return _fit_categories(name, cells)
-            if _INDEX_NAME.fullmatch(name.strip()) and 2 * len(np.unique(known)) > len(known):
-                return None, "is dropped: it is an index"
-            if _counts_rows(values, cells.index):
-                return None, "is dropped: it follows the row order (shuffle the rows to keep it)"
-        has_text = share < 1 or any(isinstance(cell, str) for cell in cells[present])
-        return _fit_scale(name, kind, known, len(cells) - len(known), has_text)
-    return _fit_categories(name, cells)
+    values = rule.read(cells)
+    _refuse(cells, np.isinf(values), name, "a finite number")
+    has_text = np.isnan(values[~blank]).any() or any(isinstance(c, str) for c in cells[~blank])
+    if has_text and (doubt := find_doubt(cells.to_numpy(object), rule, values)):
+        column, note = _fit_categories(name, cells)
+        why = f"holds {cells.iloc[doubt[0]]!r}, {doubt[1].partition('. ')[0]}"
+        return column, f"{why}, so it {note or 'is read as categories'}. Convert it to {rule.kind}s"
+    known = values[~np.isnan(values)] / _UNITS[rule.kind]
+    if rule.kind == "number" and (known == np.round(known)).all():
+        if _ID_WORD.search(name):
+            return _fit_categories(name, cells)
+        if _INDEX_NAME.fullmatch(name.strip()) and 2 * len(np.unique(known)) > len(known):
+            return None, "is dropped: it is an index"
+        if _counts_rows(values, cells.index):
+            return None, "is dropped: it follows the row order (shuffle the rows to keep it)"
+    return _fit_scale(name, rule, known, len(cells) - len(known), bool(has_text))
 
 
 def _counts_rows(values: np.ndarray, index: pd.Index) -> bool:
@@ -174,21 +189,22 @@ def _counts_rows(values: np.ndarray, index: pd.Index) -> bool:
     )
 
 
-def _fit_scale(name: str, kind: str, known: np.ndarray, num_missing: int, has_text: bool) -> _Fit:
+def _fit_scale(name: str, rule: Rule, known: np.ndarray, num_missing: int, has_text: bool) -> _Fit:
     size = float(np.abs(known).max()) or 1.0  # squares of raw values could overflow
     center, scale = float((known / size).mean()) * size, float((known / size).std()) * size
-    limit, note = MAX_DEVIATIONS, ""
+    kind, limit, note = rule.kind, MAX_DEVIATIONS, ""
     if known.min() == known.max() or scale == 0:
         # A rare flag is often constant on a few rows, and may still matter on the rest.
         center, scale, limit = float(known[0]), size, 1.0
         note = "is constant on the rows set aside; other values are clipped to ±1"
     elif has_text:
         note = f"holds {kind}s as text; a cell that is not a {kind} counts as missing"
-    return _Scaled(name, kind, center, scale, limit, num_missing >= 2, has_text), note
+    conventions = rule.conventions if has_text else ()
+    return _Scaled(name, kind, center, scale, limit, num_missing >= 2, has_text, conventions), note
 
 
 def _fit_categories(name: str, cells: pd.Series) -> _Fit:
-    counts = Counter(_categories(cells))
+    counts = Counter(each(_category, cells, _MISSING, object))
     repeated = sorted((c for c in counts if counts[c] >= 2), key=lambda c: (-counts[c], c))
     num_once = sum(count == 1 for category, count in counts.items() if category != _MISSING)
     if 2 * num_once > len(cells) - counts[_MISSING]:
@@ -204,71 +220,19 @@ def _fit_categories(name: str, cells: pd.Series) -> _Fit:
 def _restore(fields: Mapping[str, Any]) -> _Scaled | _OneHot:
     if fields["kind"] == "category":
         return _OneHot(**{**fields, "categories": tuple(fields["categories"])})
-    column = _Scaled(**fields)
+    column = _Scaled(**{**fields, "conventions": tuple(fields.get("conventions", ()))})
     in_range = 0 < column.scale < math.inf and 0 < column.limit < math.inf
-    if column.kind not in _MEASURES or not in_range or not math.isfinite(column.center):
+    is_known = set(column.conventions) <= set(CONVENTIONS[column.kind])
+    if not (is_known and in_range and math.isfinite(column.center)):
         raise ValueError(f"column {column.name}")
     return column
 
 
-def _each(function: Callable[[Any], Any], cells: pd.Series, missing: Any) -> list[Any]:
-    # Not by unique values: pandas takes True and 1 for one value, and keeps whichever comes first.
-    pairs = zip(cells.tolist(), cells.isna().tolist(), strict=True)
-    return [missing if absent else function(cell) for cell, absent in pairs]
-
-
-def _blank(cells: pd.Series) -> np.ndarray:
-    blank = _each(lambda cell: isinstance(cell, str) and not cell.strip(), cells, True)
-    return np.array(blank, dtype=bool)
-
-
-def _number(cell: Any) -> float:
-    if isinstance(cell, dt.timedelta | np.timedelta64):
-        return pd.Timedelta(cell).total_seconds()
-    if isinstance(cell, bool) or not isinstance(cell, str | Real | Decimal):
-        return math.nan
-    if isinstance(cell, str) and "_" in cell:  # float() reads the code "1_2" as twelve
-        return math.nan
-    try:
-        return float(cell)
-    except ValueError:
-        return math.nan
-    except OverflowError:
-        return math.inf
-
-
-def _day(cell: Any) -> float:
-    if isinstance(cell, pd.Period):
-        cell = cell.start_time
-    dated = isinstance(cell, str | dt.date | np.datetime64)
-    moment = iso_date(str(cell).strip()) if dated else None
-    return math.nan if moment is None else (moment - _EPOCH) / dt.timedelta(days=1)
-
-
 def _category(cell: Any) -> str:
     """Spell a value one way, so that 1, 1.0 and "1" agree, as do True and " TRUE"."""
-    number = _number(cell)
-    if abs(number) < 2**53:
-        return str(int(number)) if number.is_integer() else repr(number)
+    if abs(value := number(cell)) < 2**53:
+        return str(int(value)) if value.is_integer() else repr(value)
     return " ".join(unicodedata.normalize("NFKC", str(cell)).casefold().split())
-
-
-def _numbers(cells: pd.Series) -> np.ndarray:
-    """NaN marks both an empty cell and one that is not a number; `_blank` tells them apart."""
-    if cells.dtype.kind in "iuf":
-        return cells.to_numpy(dtype=np.float64, na_value=np.nan)
-    return np.array(_each(_number, cells, math.nan), dtype=np.float64)
-
-
-def _days(cells: pd.Series) -> np.ndarray:
-    return np.array(_each(_day, cells, math.nan), dtype=np.float64)
-
-
-def _categories(cells: pd.Series) -> list[str]:
-    return _each(_category, cells, _MISSING)
-
-
-_MEASURES = {"number": _numbers, "date": _days}
 
 
 def _by_name(frame: pd.DataFrame) -> dict[str, pd.Series]:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from pacjax.data.arrays import check_inputs
 from pacjax.data.encoder import Encoder
+from pacjax.data.frames import as_pandas
 from pacjax.data.named import Layout
 
 
@@ -25,6 +26,7 @@ class Features:
         return () if self.encoder is None else self.encoder.feature_names
 
     def __call__(self, x: Any, name: str = "x") -> np.ndarray:
+        x = as_pandas(x)
         if self.layout is not None:
             return self.layout.pack(x, name)
         if self.encoder is not None:

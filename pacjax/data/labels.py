@@ -1,13 +1,34 @@
 """The user's labels, and their positions in the list of classes."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+
+from pacjax.data.cells import each
+
+# Extra headers and footers take up to this many rows, at either end of a table.
+_EDGE = 10
+# A class with so few rows might well have been missing from another sample.
+_RARE = 2
+_MOST_LISTED = 100
+
+
+class Census(NamedTuple):
+    """Classes with their numbers of rows, in words."""
+
+    every: str = ""
+    doubtful: str = ""
+    """The rare ones, and those that may be totals or headers, each with its rows."""
 
 
 def check_labels(y: Any, name: str = "y") -> np.ndarray:
     """``y`` as a one-dimensional array with no missing value."""
     labels = np.asarray(y)
+    if np.ma.is_masked(y):
+        labels = np.where(y.mask, np.array(None), labels)
+    elif labels.dtype.kind in "US" and not hasattr(y, "dtype"):  # NumPy made "nan" of a NaN
+        labels = np.array(y, object)
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     if labels.ndim != 1:
@@ -15,21 +36,29 @@ def check_labels(y: Any, name: str = "y") -> np.ndarray:
             f"{name} must hold one label per row, but has shape {labels.shape}. "
             f"For one-hot labels pass {name}.argmax(axis=1)."
         )
-    if labels.dtype == object:
-        missing = np.array([not isinstance(v, str) and not _is_number(v) for v in labels], bool)
+    if labels.dtype.kind in "OUST":
+        missing = ~each(_is_label, labels, False)
     else:
-        missing = ~np.isfinite(labels) if labels.dtype.kind == "f" else np.zeros(len(labels), bool)
+        missing = (
+            ~np.isfinite(labels) if labels.dtype.kind in "fMm" else np.zeros(len(labels), bool)
+        )
     if missing.any():
         row = int(missing.argmax())
+        shown = "empty" if isinstance(labels[row], str | bytes) else labels[row]
+        shown = "masked" if shown is None and np.ma.is_masked(y) else shown
         raise ValueError(
-            f"{name} is {labels[row]} in row {row}. Labels must be finite numbers, booleans or "
+            f"{name} is {shown} in row {row}. Labels must be finite numbers, booleans or "
             "strings; drop the rows that have none."
         )
     return np.array(labels.tolist()) if labels.dtype == object else labels.copy()
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float | np.number | np.bool_) and bool(np.isfinite(value))
+def _is_label(value: Any) -> bool:
+    if isinstance(value, int | float | np.number | np.bool_):
+        return bool(np.isfinite(value))
+    if isinstance(value, pd.Interval):  # from pandas.cut
+        return isinstance(value.left, int | float | np.number)
+    return isinstance(value, str | bytes) and bool(value.strip())
 
 
 def encode_labels(y: Any, classes: Any = None) -> tuple[np.ndarray, np.ndarray]:
@@ -49,7 +78,7 @@ def encode_labels(y: Any, classes: Any = None) -> tuple[np.ndarray, np.ndarray]:
     if (index < 0).any():
         row = int(index.argmin())
         raise ValueError(
-            f"y is {labels[row].item()!r} in row {row}, which is not in classes={known.tolist()}. "
+            f"y is {labels.item(row)!r} in row {row}, which is not in classes={known.tolist()}. "
             "List every label in classes."
         )
     return known, index
@@ -58,7 +87,7 @@ def encode_labels(y: Any, classes: Any = None) -> tuple[np.ndarray, np.ndarray]:
 def positions(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """Each label's position in ``classes``, or −1 where it has none."""
     place = {label: i for i, label in enumerate(classes.tolist())}
-    return np.array([place.get(label, -1) for label in labels.tolist()], np.int32)
+    return each(place.get, labels, -1, np.int32, -1)
 
 
 def is_usual_pair(classes: np.ndarray) -> bool:
@@ -73,6 +102,32 @@ def _usual_pair(seen: np.ndarray) -> np.ndarray:
     if seen.dtype.kind in "if" and seen[0] == -1:
         return np.array([-1, 1], seen.dtype)
     raise ValueError(
-        f"Every label is {seen[0].item()!r}, so the other class is unknown. "
+        f"Every label is {seen.item(0)!r}, so the other class is unknown. "
         "Pass classes=[negative, positive]."
     )
+
+
+def is_suspect(index: np.ndarray) -> np.ndarray:
+    """For each row, whether its class is seen once, or only in the first or last few rows."""
+    counts, edge = np.bincount(index), min(_EDGE, len(index) // 8)
+    inner = np.bincount(index[edge : len(index) - edge], minlength=len(counts))
+    return ((counts == 1) | (inner == 0))[index]
+
+
+def count_classes(labels: np.ndarray, classes: np.ndarray, places: pd.Index) -> Census:
+    """``places`` says where each row is, and its name what it counts."""
+    index = positions(labels, classes)
+    counts = np.bincount(index, minlength=len(classes))
+    where: dict[int, list[str]] = {}
+    for row in np.flatnonzero(is_suspect(index) | (counts[index] <= _RARE)):
+        where.setdefault(index[row], []).append(str(places[row]))
+    words = []
+    for place, (name, count) in enumerate(zip(classes.tolist(), counts, strict=True)):
+        rows = f" ({places.name} {', '.join(where[place])})" if place in where else ""
+        words.append(f"{repr(name) if isinstance(name, str) else name!s:.40} has {count:,}{rows}")
+    return Census(_joined(words), _joined([words[place] for place in sorted(where)]))
+
+
+def _joined(words: list[str]) -> str:
+    rest = len(words) - _MOST_LISTED
+    return "; ".join(words[:_MOST_LISTED]) + f"; and {rest:,} more" * (rest > 0)

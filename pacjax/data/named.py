@@ -9,9 +9,10 @@ import pandas as pd
 
 from pacjax.data.arrays import check_inputs, check_lengths
 from pacjax.data.columns import check_distinct, listed
+from pacjax.data.frames import as_pandas
 
 # float32 holds every whole number up to this one.
-_MOST_WHOLE = 1 << 24
+MOST_WHOLE = 1 << 24
 _KINDS = {"b": "bool", "i": "int", "u": "int", "f": "float"}
 
 
@@ -32,7 +33,7 @@ class Field(NamedTuple):
         return [f"{self.name}[{place}]" if self.shape else self.name for place in places]
 
     def checked(self, value: Any, owner: str) -> np.ndarray:
-        name = f"{owner}[{self.name!r}]"
+        name, value = f"{owner}[{self.name!r}]", as_pandas(value)
         if self.columns and isinstance(value, pd.DataFrame):
             value = value.rename(columns=str)
             if absent := [column for column in self.columns if column not in value]:
@@ -45,7 +46,7 @@ class Field(NamedTuple):
                 f"{self.shape}."
             )
         if self.kind != "float":
-            low, high = (0, 1) if self.kind == "bool" else (-_MOST_WHOLE, _MOST_WHOLE)
+            low, high = (0, 1) if self.kind == "bool" else (-MOST_WHOLE, MOST_WHOLE)
             values = array.astype(np.float64)
             if (odd := (values != np.round(values)) | (values < low) | (values > high)).any():
                 raise ValueError(
@@ -88,7 +89,7 @@ class Layout(NamedTuple):
         if not x or not all(isinstance(name, str) for name in x):
             raise ValueError(f"A dict x needs names for keys, but they are {list(x)!r:.80}.")
         fields = []
-        for name, value in x.items():
+        for name, value in zip(x, map(as_pandas, x.values()), strict=True):
             columns = tuple(map(str, value.columns)) if isinstance(value, pd.DataFrame) else ()
             check_distinct(columns)
             array = _numbers(value, f"x[{name!r}]")
@@ -148,4 +149,6 @@ def take_rows(x: Any, rows: np.ndarray) -> Any:
         return {name: take_rows(value, rows) for name, value in x.items()}
     if isinstance(x, list | tuple):
         return [x[row] for row in rows]
+    if hasattr(x, "column_names"):  # an Arrow table
+        return x.take(rows)
     return x.iloc[rows] if hasattr(x, "iloc") else x[rows]

@@ -1,7 +1,8 @@
 """The user's data, checked, encoded, and split into the prior's rows and the certified ones."""
 
 import dataclasses
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,21 @@ import pandas as pd
 from pacjax.data.arrays import Rows, check_inputs, check_lengths
 from pacjax.data.encoder import fit_encoder
 from pacjax.data.features import Features
-from pacjax.data.labels import check_labels, encode_labels, is_usual_pair, positions
-from pacjax.data.named import Layout, is_named, take_rows
+from pacjax.data.frames import as_pandas
+from pacjax.data.labels import (
+    Census,
+    check_labels,
+    count_classes,
+    encode_labels,
+    is_usual_pair,
+    positions,
+)
+from pacjax.data.named import MOST_WHOLE, Layout, is_named, take_rows
 from pacjax.data.options import Options
 from pacjax.data.randomness import SPLIT, generator
 
 # More distinct values than this, in a float y or in most rows, are not taken for classes.
 MANY_VALUES = 20
-# A class with so few rows might well have been missing from another sample.
-_RARE = 2
 # A table sets aside one row in ten to fit its encoder, at most half, and from the first of these to
 # the second. A long one can spare one in that many, up to the last, to see its rarer categories.
 _ONE_IN, _FEWEST_ASIDE, _ENOUGH_ASIDE, _MOST_ASIDE = 10, 20, 200, 1000
@@ -37,8 +44,8 @@ class Study:
     classes_given: bool
     features: Features
     notes: tuple[str, ...]
-    class_counts: dict[Any, int]
-    """How often each class occurs, set-aside rows included."""
+    census: Census
+    """Of all rows, set-aside ones included."""
     unknown_label: str | None
     """Names the first held-out label that is not a class; None if every one is."""
     reference: np.ndarray | None
@@ -59,6 +66,24 @@ class Study:
             notes=(*self.notes, _split_note(len(aside), len(certified), ["fit scales"])),
         )
 
+    def in_floats(self, behaviour: Callable[[np.ndarray], np.ndarray] | None) -> "Study":
+        """With whole inputs as floats, so that new rows may have fractions.
+
+        They stay whole if the prior's ``behaviour`` tells the two apart, as when they index.
+        """
+        x = self.rows.x
+        if x.dtype.kind not in "iu" or max(int(x.max()), -int(x.min())) > MOST_WHOLE:
+            return self
+        floats = x.astype(np.float32)
+        try:
+            with warnings.catch_warnings(action="error"):
+                if behaviour and not np.allclose(behaviour(floats), behaviour(x), 1e-5, 1e-6):
+                    return self
+        except Exception:  # the prior's own; if it raises on whole numbers too, it will again
+            return self
+        aside = self.prior_rows and self.prior_rows._replace(x=self.prior_rows.x.astype(np.float32))
+        return dataclasses.replace(self, rows=self.rows._replace(x=floats), prior_rows=aside)
+
     def for_scores(self, score_shape: tuple[int, ...], has_loss: bool) -> "Study":
         """Read the labels so that they fit a prior's scores, or say why they cannot."""
         classes, (num_outputs,) = self.classes, score_shape or (2,)
@@ -73,6 +98,10 @@ class Study:
             f"There are {len(classes)} classes, but the prior scores {num_outputs}. A model must "
             "return one score per class and row, in the order of classes=, or one per row for two."
         )
+
+    @property
+    def class_notes(self) -> tuple[str, ...]:
+        return () if self.classes is None else (f"Rows by class: {self.census.every}.",)
 
     def warnings(self) -> Iterator[str]:
         if (layout := self.features.layout) and len(self.rows.x) > MANY_VALUES:
@@ -90,13 +119,13 @@ class Study:
                 f"{num_unknown} held-out rows have a label that is not among the classes, and "
                 "count as errors. List every label in classes."
             )
-        rare = [f"{label!r} has {n}" for label, n in self.class_counts.items() if n <= _RARE]
-        if rare and not (self.classes_given or is_usual_pair(self.classes)):
+        if self.census.doubtful and not (self.classes_given or is_usual_pair(self.classes)):
             yield (
-                f"Of {len(self.classes)} classes, {len(rare)} had only a row or two "
-                f"({', '.join(rare[:5])}). The classes are part of the prior but were read from "
-                "these rows, so the bound assumes that another sample would show the same ones. "
-                "Mend a misspelt label; in Python, list every possible label in classes=."
+                "Some classes have only a row or two, or only rows at the table's ends: "
+                f"{self.census.doubtful}. Delete any row that is a total or a header, and mend a "
+                "misspelt label. The classes are part of the prior but were read from these rows, "
+                "so the bound assumes that another sample would show the same ones; in Python, "
+                "list every possible label in classes=."
             )
 
     def _with_classes(self, classes: np.ndarray | None) -> "Study":
@@ -187,7 +216,7 @@ def _test_rows(test: Any, features: Features, classes: np.ndarray | None) -> Row
     rows = _label(x, labels, classes)
     if classes is not None and (rows.index < 0).all():
         raise ValueError(
-            f"No label in y_test (the first is {labels[0].item()!r}) is one of the classes "
+            f"No label in y_test (the first is {labels.item(0)!r}) is one of the classes "
             f"{classes.tolist()}. Spell the labels as in y."
         )
     return rows
@@ -197,12 +226,14 @@ def make_study(
     x: Any, y: Any, test: Any, classes: Any, options: Options, subset: np.ndarray | None = None
 ) -> Study:
     """With ``subset``, of those rows alone, but with the classes of all."""
+    x = as_pandas(x)
     prior_fraction, is_table = options.prior_fraction, isinstance(x, pd.DataFrame)
     layout = Layout.of(x) if is_named(x) else None
     x, labels = x if is_table else layout.pack(x) if layout else check_inputs(x), check_labels(y)
     check_lengths(x, labels)
     known = _find_classes(labels, classes, options.loss is not None)
-    counts: Any = [] if known is None else np.bincount(positions(labels, known))
+    places = pd.RangeIndex(len(labels), name="row")
+    census = Census() if known is None else count_classes(labels, known, places)
     if subset is not None:
         x, labels = take_rows(x, subset), labels[subset]
     aside, certified = split_rows(len(x), prior_fraction, is_table, options.seed)
@@ -212,22 +243,26 @@ def make_study(
     if size:
         jobs = ["fit scales and categories"] * is_table + ["learn the prior"] * (prior_fraction > 0)
         notes.append(_split_note(size, len(certified), jobs))
-    encoder = None
-    if is_table:
-        encoder = fit_encoder(x.iloc[aside])
-        x = encoder.transform(x)
-        notes += encoder.notes
-    features, rows = Features(x.shape[1:], encoder, layout), _label(x, labels, known)
+    encoder = fit_encoder(x.iloc[aside]).for_rows(len(x)) if is_table else None
+    notes += encoder.notes if encoder else ()
+
+    def part(rows: np.ndarray) -> Rows:
+        """Each is encoded by itself, so that a large matrix is held only once."""
+        inputs = take_rows(x, rows) if size else x
+        return _label(encoder.transform(inputs) if encoder else inputs, labels[rows], known)
+
+    rows, reference = part(certified), part(aside) if size else None
+    features = Features(rows.x.shape[1:], encoder, layout)
     return Study(
-        rows.take(certified) if size else rows,
+        rows,
         certified if subset is None else subset[certified],
-        rows.take(aside) if prior_fraction > 0 else None,
+        reference if prior_fraction > 0 else None,
         None if test is None else _test_rows(test, features, known),
         known,
         classes is not None,
         features,
         tuple(notes),
-        {} if known is None else dict(zip(known.tolist(), counts, strict=False)),
+        census,
         None if test is None else _unknown_label(check_labels(test[1]), known),
-        x[aside] if size else None,
+        reference and reference.x,
     )

@@ -7,13 +7,15 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 PathLike = str | os.PathLike[str]
+_OPEN_FILES = "/proc/self/fd"
 
 
 @contextlib.contextmanager
 def _beside(path: PathLike) -> Iterator[tuple[Path, Path]]:
-    """The real destination, and a new empty file in its folder that is gone afterwards."""
+    """The real destination, and a new name in its folder that is gone afterwards."""
     final = Path(os.path.realpath(Path(path).expanduser()))
     partial = final.with_name(f".{final.name[:40]}.{secrets.token_hex(4)}.partial")
     try:
@@ -24,29 +26,40 @@ def _beside(path: PathLike) -> Iterator[tuple[Path, Path]]:
             raise OSError(errno.EACCES, "it is read-only")
         if not final.parent.is_dir():
             raise OSError(errno.ENOENT, "its folder does not exist; create that first")
-        partial.touch(exist_ok=False)
         try:
             yield final, partial
         finally:
-            partial.unlink(missing_ok=True)
+            if partial.exists():
+                partial.unlink()
     except OSError as error:
         raise type(error)(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
+def _create(partial: Path) -> BinaryIO:
+    """Where the system allows, the file has no name yet, so that even a kill leaves nothing."""
+    if hasattr(os, "O_TMPFILE") and os.path.isdir(_OPEN_FILES):
+        with contextlib.suppress(OSError):  # not every file system does
+            return open(os.open(partial.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    return partial.open("xb")
+
+
 def check_writable(path: PathLike) -> None:
     """Raise the OSError that `write_atomically` would, as far as can be known in advance."""
-    with _beside(path):
-        pass
+    with _beside(path) as (_, partial):
+        _create(partial).close()
 
 
 def write_atomically(path: PathLike, content: bytes) -> None:
     with _beside(path) as (final, partial):
-        if final.exists():
-            shutil.copymode(final, partial)
-        with partial.open("wb") as file:
+        with _create(partial) as file:
+            is_named, number = partial.exists(), file.fileno()
+            if final.exists():
+                shutil.copymode(final, partial if is_named else f"{_OPEN_FILES}/{number}")
             file.write(content)
             file.flush()
-            os.fsync(file.fileno())
+            os.fsync(number)
+            if not is_named:  # given a descriptor, Python has the link followed
+                os.link(f"{_OPEN_FILES}/{number}", partial, src_dir_fd=number)
         os.replace(partial, final)
     with contextlib.suppress(OSError):  # not every system can sync a folder
         folder = os.open(final.parent, os.O_RDONLY)

@@ -15,7 +15,7 @@ RECORD = {
     **dict.fromkeys(["bounds", "delta_budget"], dict),  # floats by name
     "target": str,  # its kind, then perhaps a colon and more
     "run_log_masses": [_REAL],
-    "classes": dict | None,  # a dtype, and the values or their bytes in hex
+    "classes": dict | None,  # a dtype, and the values or their bytes in hex; or intervals
     "diagnostics": _TABLE,
     "warnings": _TEXTS,
     "notes": _TEXTS,

@@ -45,11 +45,15 @@ def library_versions() -> dict[str, str]:
 def _pack_classes(classes: np.ndarray) -> dict[str, Any]:
     if classes.dtype.kind in "SMm":  # bytes and times, which JSON lacks
         return {"dtype": classes.dtype.str, "hex": classes.tobytes().hex()}
+    if classes.dtype == object:  # pandas' intervals
+        return {"intervals": [[each.left, each.right, each.closed] for each in classes]}
     dtype = "T" if classes.dtype.kind == "T" else classes.dtype.str
     return {"dtype": dtype, "values": classes.tolist()}
 
 
 def _unpack_classes(packed: dict[str, Any]) -> np.ndarray:
+    if "intervals" in packed:
+        return np.array([pd.Interval(*each) for each in packed["intervals"]])
     if "hex" in packed:
         return np.frombuffer(bytearray.fromhex(packed["hex"]), packed["dtype"])
     return np.array(packed["values"], packed["dtype"])

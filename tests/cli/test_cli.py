@@ -88,6 +88,17 @@ def test_reading_options_and_a_test_file(run, table):
     assert (odd["bound"], odd["num_test"]) == (clean["bound"], 10)
 
 
+def test_no_header_and_a_class_named_by_its_line(run, table):
+    table.loc[30, "label"] = "NA"
+    table.to_csv("t.data.gz", header=False, index=False)
+    line = "analyze t.data.gz --target last --prior rbf --effort 0.1"
+    assert "--no-header" in run(line)[2]
+    assert "--not-missing=NA" in run(f"{line} --no-header")[2]
+    found = parse(run(f"{line} --no-header --not-missing NA --json")[1])
+    assert "Rows by class: 'NA' has 1 (line 31); 'no' has 27; 'yes' has 32." in found["notes"]
+    assert any("'NA' has 1 (line 31). Delete" in warning for warning in found["warnings"])
+
+
 def test_holdout_rows_are_random_and_not_certified(run):
     found = parse(run(f"analyze {QUICK} --prior rbf --holdout 0.25 --json")[1])
     assert (found["num_test"], found["num_certified"]) == (15, 25)
@@ -98,8 +109,8 @@ def test_holdout_rows_are_random_and_not_certified(run):
 @pytest.mark.parametrize("more", ["", "--holdout 0.25 --seed 2", "--prior-fraction 0.4"])
 @pytest.mark.slow
 def test_the_rows_that_type_the_columns_are_not_certified(run, more, monkeypatch):
-    seen, shape_by = [], readers.shape_by
-    monkeypatch.setattr(readers, "shape_by", lambda *args: seen.append(args[0]) or shape_by(*args))
+    seen, make = [], readers.make_table
+    monkeypatch.setattr(readers, "make_table", lambda *args: seen.append(args[2]) or make(*args))
     monkeypatch.setattr(
         "pacjax.data.study.fit_encoder",
         lambda x: seen.append(x["ID"].to_numpy()) or fit_encoder(x),

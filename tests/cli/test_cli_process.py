@@ -47,7 +47,7 @@ def test_a_kill_during_out_leaves_the_earlier_file_whole():
     process = start(f"{ANALYZE} --out r.nc")
     process.communicate()
     assert process.returncode == -signal.SIGKILL
-    assert [path.stat().st_size > 0 for path in Path().glob(".r.nc.*.partial")] == [True]
+    assert sys.platform != "linux" or not list(Path().glob(".*.partial"))
     assert Path("r.nc").read_bytes() == SAVED.read_bytes()
 
 

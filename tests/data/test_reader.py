@@ -17,16 +17,6 @@ CLEAN = """age,income,city,joined,label
 SEMICOLONS = CLEAN.replace(",", ";")
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(content, target="label", *, name="table.csv", **options):
-        path = tmp_path / name
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_table(path, target, **options)
-
-    return read
-
-
 def assert_clean(table):
     x = table.x.rename(columns=str.lower)
     assert list(x) == ["age", "income", "city", "joined"]
@@ -95,7 +85,7 @@ def test_skipped_rows_are_noted(read):
     assert read(CLEAN).notes == ()
     assert "line 5" in read(SAME["title"]).notes[0]
     assert "line 2" in read(SAME["units"]).notes[0]
-    assert "line 5, 'Total'" in read(SAME["footers"]).notes[1]
+    assert "line 5, 'Total'" in read(SAME["footers"]).notes[0]
 
 
 def test_a_total_of_the_labels_is_not_a_class(read):
@@ -119,7 +109,7 @@ MANY = "a,label\n" + "".join(f"{i}.5,{i % 2}\n" for i in range(20))
         (CLEAN, {"target": "no"}, "no column named 'no'"),
         (CLEAN, {"target": "joined"}, "no label in 1 of 3 rows, first at line 4"),
         ("1,2,0\n3,4,1\n", {}, "needs a header row"),
-        ("a b label\n1 2 0\n", {}, "--separator"),
+        ("a~b~label\n1~2~0\n", {}, "--separator"),
         (CLEAN.replace("city", "age"), {}, "More than one column is named 'age'"),
         ("Label,LABEL\n1,0\n", {}, "could mean any of"),
         (CLEAN.replace("New York", "York, New"), {}, "Line 3 has 6 cells.* quotes"),
@@ -311,7 +301,7 @@ def test_npz(tmp_path):
     ("arrays", "message"),
     [
         ({"x": np.array([{}, {}]), "y": [0, 1]}, "does not unpickle"),
-        ({"x": [[1], [np.nan]], "y": [0, 1]}, r"nan at index \(1, 0\)"),
+        ({"x": [[1], [np.nan]], "y": [0, 1]}, "'x' has NaN or inf in row 1"),
         ({"x": np.eye(2), "y": np.eye(2)}, "one-hot"),
         ({"x": np.eye(3), "y": [0, 1]}, "one array of 2 rows"),
         ({"x": np.eye(2), "z": np.eye(2), "y": [0, 1]}, "one array of 2 rows"),
@@ -356,6 +346,6 @@ def test_words_among_numbers_are_missing_in_the_test_file_too(read):
 
 def test_a_convention_that_only_certified_rows_settle_is_asked_for(read):
     text = one_column("1.234", "2.345", "3.456", "4.567", "5.5")
-    with pytest.raises(ValueError, match=r"could be 1234 or 1\.234.*set aside.*--decimal"):
+    with pytest.raises(ValueError, match=r"could be 1\.234 or 1234.*set aside.*--decimal"):
         read(text, set_aside=first_four)
     assert read(text, set_aside=first_four, decimal=".").x["a"][0] == 1.234

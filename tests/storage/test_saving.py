@@ -19,6 +19,7 @@ from released import BY_FORMAT, CASES, FIXTURES, PRIORS
 import pacjax
 from pacjax.certificate.record import Record
 from pacjax.report import plain
+from pacjax.storage.files import write_atomically
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -254,15 +255,22 @@ def test_edited_files_get_a_clear_error(edit, message, tmp_path):
         pacjax.load(path)
 
 
-def test_a_failed_save_keeps_the_old_file_and_leaves_nothing(tmp_path, monkeypatch):
-    def full(_):
-        raise OSError(28, "No space left on device")
+@pytest.mark.parametrize("nameless", [True, False])
+@pytest.mark.parametrize("step", ["fsync", "replace"])
+@pytest.mark.parametrize("error", [OSError(28, "No space left on device"), KeyboardInterrupt()])
+def test_a_failed_save_keeps_the_old_file_and_leaves_nothing(
+    tmp_path, monkeypatch, error, step, nameless
+):
+    def fail(*_):
+        raise error
 
-    result, path = pacjax.load(RBF), tmp_path / "kept.nc"
-    path.write_bytes(b"old")
-    monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match=r"kept\.nc: No space"):
-        result.save(path)
+    if not nameless:
+        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    path = tmp_path / "kept.nc"
+    write_atomically(path, b"old")
+    monkeypatch.setattr(os, step, fail)
+    with pytest.raises(type(error), match=r"kept\.nc: No space" if error.args else None):
+        pacjax.load(RBF).save(path)
     assert path.read_bytes() == b"old"
     assert list(tmp_path.iterdir()) == [path]
 

@@ -1,128 +1,75 @@
 """Parquet and npz, whose columns come with names and types."""
 
-import zipfile
-import zlib
-from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from pacjax.data.arrays import check_inputs
+from pacjax.data.cells import each, tidy
 from pacjax.data.columns import check_distinct, listed
 from pacjax.data.readers._limits import check_archive, check_bytes, check_shape
-from pacjax.data.readers._names import find, tidy
-from pacjax.data.readers._records import Cell, Cells, Source
+from pacjax.data.readers._names import find, match
+from pacjax.data.readers._records import Source
 
 
 def read_parquet(path: Path, target: str) -> Source:
     try:
-        import pyarrow
-        import pyarrow.parquet
+        from pyarrow import ArrowException, parquet, types
     except ImportError as error:
         raise ValueError(
-            'Reading Parquet needs pyarrow. In your clone of pacjax, run: pip install ".[parquet]"'
+            'It needs pyarrow. In your clone, run: pip install ".[parquet]"'
         ) from error
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            about = file.metadata
-            check_shape(about.num_rows, about.num_columns)
-            groups = map(about.row_group, range(about.num_row_groups))
-            check_bytes(sum(group.total_byte_size for group in groups))
-            check_distinct(map(tidy, file.schema_arrow.names))
-            table = file.read()
-    except (pyarrow.ArrowException, OSError) as error:
+        about = parquet.read_metadata(path)
+        check_shape(about.num_rows, about.num_columns - 1)
+        check_bytes(sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups)))
+        table = parquet.ParquetFile(path).read()
+    except (ArrowException, OSError) as error:
         raise ValueError(f"It is damaged or not Parquet ({error}). Export it again.") from error
-    index = (table.schema.pandas_metadata or {}).get("index_columns", [])
-    label = find(target, [tidy(name) for name in table.column_names])
-    columns, notes = {}, []
+    check_distinct(map(tidy, table.column_names))
+    index, columns, notes = (table.schema.pandas_metadata or {}).get("index_columns", []), {}, []
     for name, column in zip(table.column_names, table.columns, strict=True):
-        if name in index and tidy(name) != label:
-            notes.append(f"Skipped {name!r}, the index that pandas saved.")
-        elif pyarrow.types.is_nested(column.type):
-            notes.append(f"Skipped column {name!r}, whose cells are lists or records.")
+        if types.is_nested(column.type) or (name in index and not match(target, [name])):
+            notes.append(f"Skipped {name!r}, which is a saved index or holds lists or records.")
         else:
-            columns[tidy(name)] = _cells(column.to_pandas())
-    return Source(columns, range(1, table.num_rows + 1), "row", notes)
+            columns[tidy(name)] = _cells(column.to_pandas().to_numpy())
+    places = pd.RangeIndex(1, table.num_rows + 1, name="row")
+    return Source(columns, list(columns)[find(target, list(columns))], places, notes)
 
 
 def read_npz(path: Path, target: str) -> Source:
-    arrays = _load(path)
-    label = find(target, list(arrays), noun="array")
-    y = arrays.pop(label)
-    if y.ndim != 1 and y.shape[1:] != (1,):
-        raise ValueError(
-            f"Array {label!r} has shape {y.shape}, but must hold one label a row. "
-            "For one-hot labels, save their argmax."
-        )
-    check_shape(len(y), 1)
+    check_archive(path)
+    with np.load(path, allow_pickle=False) as archive:
+        try:
+            arrays = {tidy(name): np.asarray(archive[name]) for name in archive.files}
+        except (ValueError, MemoryError) as error:
+            raise ValueError(
+                "An array is damaged, or holds Python objects, which pacjax does not unpickle. "
+                "Save it with .astype(float) or .astype(str)."
+            ) from error
+    y = arrays.pop(label := list(arrays)[find(target, list(arrays), "array")])
     fitting = {name: array for name, array in arrays.items() if array.shape[:1] == y.shape[:1]}
     blocks = [name for name, array in fitting.items() if array.ndim > 1]
-    if not fitting or len(blocks) > 1:
-        shapes = listed(f"{name} {array.shape}" for name, array in arrays.items()) or "none"
+    if y.shape not in ((y.size,), (y.size, 1)) or not fitting or len(blocks) > 1:
+        shapes = listed(f"{name} {array.shape}" for name, array in ({label: y} | arrays).items())
         raise ValueError(
-            f"Beside {label!r}, it needs one array of {len(y)} rows, or one for each column; "
-            f"the others are {shapes}. Save it with numpy.savez(file, x=x, {label}=y)."
+            f"It needs one label a row (for one-hot labels, save their argmax), and one array of "
+            f"{y.size} rows or one for each column, but has {shapes}. Use numpy.savez(x=x, y=y)."
         )
-    used = blocks or list(fitting)
-    unused = [name for name in arrays if name not in used]
-    notes = [f"Used {listed(used)} as features and skipped {listed(unused)}."] * bool(unused)
-    vectors = {label: y.reshape(-1)} | ({} if blocks else fitting)
-    columns = {name: _cells(pd.Series(vector)) for name, vector in vectors.items()}
-    array = _features(blocks[0], fitting[blocks[0]]) if blocks else None
-    return Source(columns, range(len(y)), "index", notes, array=array)
+    unused = [name for name in arrays if name not in (blocks or fitting)]
+    notes, x = [f"Skipped {listed(unused)}, which cannot be the features."] * bool(unused), None
+    if blocks:
+        x = check_inputs(fitting[blocks[0]], f"Array {blocks[0]!r}", "Replace it, or save as CSV.")
+        check_bytes(x.size * (dtype := np.result_type(x.dtype, np.float32)).itemsize)
+        x, fitting = x.astype(dtype, copy=False), {}
+    columns = {name: _cells(array.ravel()) for name, array in ({label: y} | fitting).items()}
+    return Source(columns, label, pd.RangeIndex(len(y), name="index"), notes, array=x)
 
 
-def _load(path: Path) -> dict[str, np.ndarray]:
-    damage = (zipfile.BadZipFile, zlib.error, EOFError, MemoryError)
-    try:
-        check_archive(path)
-        with np.load(path, allow_pickle=False) as archive:
-            arrays = {}
-            for name in archive.files:
-                try:
-                    array = np.asarray(archive[name])
-                except ValueError as error:
-                    raise ValueError(
-                        f"Array {name!r} is damaged, or holds Python objects, which pacjax does "
-                        "not unpickle. Save it with .astype(float) or .astype(str)."
-                    ) from error
-                arrays[tidy(name)] = array.astype(array.dtype.newbyteorder("="), copy=False)
-            return arrays
-    except damage as error:
-        raise ValueError(f"It is damaged or not npz ({error}). Use numpy.savez.") from error
-
-
-def _features(name: str, array: np.ndarray) -> np.ndarray:
-    if array.dtype.kind not in "biuf" or 0 in array.shape[1:]:
-        raise ValueError(
-            f"Array {name!r} must hold real numbers, but is {array.dtype} of shape {array.shape}. "
-            "Save a table with text as CSV."
-        )
-    dtype = np.result_type(array.dtype, np.float32)
-    check_bytes(array.size * dtype.itemsize)
-    if not (finite := np.isfinite(array)).all():
-        index = tuple(map(int, np.unravel_index(finite.argmin(), array.shape)))
-        raise ValueError(
-            f"Array {name!r} holds {array[index]} at index {index}. Replace it, or save the "
-            "table as CSV, where missing cells are imputed."
-        )
-    return array.astype(dtype, copy=False)
-
-
-def _cells(column: pd.Series) -> Cells:
-    if column.dtype.kind in "iuf":
-        return column.to_numpy(dtype=np.float64, na_value=np.nan)
+def _cells(column: np.ndarray) -> np.ndarray:
+    if column.dtype.kind in "SU" or pd.api.types.infer_dtype(column) == "bytes":
+        return each(tidy, column, "", object)
     if column.dtype.kind == "m":
-        return column.dt.total_seconds().to_numpy()
-    if column.dtype.kind == "M":
-        return pd.to_datetime(column, utc=True).dt.tz_localize(None).to_numpy("datetime64[us]")
-    pairs = zip(column.tolist(), column.isna().tolist(), strict=True)
-    return ["" if absent else _cell(value) for value, absent in pairs]
-
-
-def _cell(value: object) -> Cell:
-    if isinstance(value, float | Decimal):
-        return float(value)
-    return (
-        value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
-    ).strip()
+        return column / np.timedelta64(1, "s")
+    return column.astype("M8[us]" if column.dtype.kind == "M" else column.dtype.newbyteorder("="))

@@ -2,46 +2,58 @@
 
 import re
 import unicodedata
-from collections import Counter
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
 
-from pacjax.data.columns import listed
+from pacjax.data.cells import MISSING, NO_VALUE, each, is_among, tidy
+from pacjax.data.columns import CONVENTIONS, Rule
 from pacjax.data.readers._records import Source
 
 
 def make_labels(
-    source: Source, name: str, values: np.ndarray, like: np.ndarray | None
-) -> tuple[np.ndarray, list[str]]:
-    """Return integers, floats, booleans or strings, and notes."""
-    if (missing := pd.isna(values)).any():
+    source: Source, decimal: str | None, kept: Collection[str], like: np.ndarray | None
+) -> np.ndarray:
+    """Integers, floats, booleans or strings. ``kept`` words are never placeholders."""
+    name, cells, places = source.label, source.columns[source.label], source.places
+    codes, spelled = pd.factorize(each(tidy, cells, "", object))
+    firsts, kind = np.unique(codes, return_index=True)[1], like is not None and like.dtype.kind
+    values = Rule("number", (decimal or ".", ",", ".")).read(cells[firsts])
+    is_word = np.isnan(values) & ~is_among(spelled, NO_VALUE.difference(kept))
+    is_text = is_word.any() or np.isnan(values).all()
+    if (missing := is_among(spelled, (MISSING if is_text else NO_VALUE).difference(kept))).any():
+        word = spelled[missing.argmax()]
         raise ValueError(
-            f"Column {name!r} has no label in {missing.sum():,} of {len(values):,} rows, first at "
-            f"{source.place(int(missing.argmax()))}. Fill them in or delete those rows; "
-            "placeholders such as NA and ? count as no label."
+            f"Column {name!r} has no label in {missing[codes].sum():,} of {len(codes):,} rows, "
+            f"first at {places.name} {places[firsts[missing.argmax()]]}. Fill them in or delete "
+            f"those rows.{f' If {word!r} is a class, give --not-missing={word}' * bool(word)}"
         )
-    if values.dtype.kind == "f":
-        whole = (values == np.round(values)).all() and np.abs(values).max() < 2**53
-        return values.astype(np.int64) if whole else values, []
-    if values.dtype.kind == "M":
+    if not np.isnan(Rule("date", CONVENTIONS["date"]).read(cells[firsts])).any():
         raise ValueError(f"Column {name!r} holds dates. --target must name a column of classes.")
-
-    counts = Counter(values)
-    if (like is None or like.dtype.kind == "b") and set(map(_key, counts)) <= {"true", "false"}:
-        return np.array([_key(label) == "true" for label in values]), []
-    if like is not None and like.dtype.kind == "b":
+    keys = np.array([_key(label) for label in spelled])
+    is_truth = np.isin(keys, ["true", "false"])
+    unfit = np.isnan(values) if kind in ("i", "f") else (kind == "b") & ~is_truth
+    if unfit.any():
+        what = "true and false" if kind == "b" else "numbers"
         raise ValueError(
-            f"Column {name!r} holds {listed(counts)}, but the training labels are true and false. "
-            "Write them the same way in both files."
+            f"{source.holds(name, firsts[unfit][0])}, but the training table has {what}."
         )
-    spellings: dict[str, str] = {}
+    # 1 and 1.0 are one class, but 1.1 and 1.10 are two.
+    is_whole = (values == np.round(values)) & (np.abs(values) < 2**53)
+    merges = len(set(values[~is_whole])) < (~is_whole).sum()
+    if kind in ("i", "f") or not (kind or is_text or merges):
+        return (values.astype(np.int64) if is_whole.all() else values)[codes]
+    if kind in (False, "b") and is_truth.all():
+        return (keys == "true")[codes]
     known = [] if like is None else np.unique(like).tolist()
-    for label in known + sorted(counts, key=lambda label: (-counts[label], label)):
-        spellings.setdefault(_key(label), label)
-    chosen = {label: spellings[_key(label)] for label in counts}
-    notes = [f"Label {old!r} was read as {new!r}." for old, new in chosen.items() if old != new]
-    return np.array([chosen[label] for label in values]), notes[:10]
+    known += [label for _, label in sorted(zip(-np.bincount(codes), spelled, strict=True))]
+    usual = {_key(label): label for label in reversed(known)}
+    chosen = {label: usual[key] for label, key in zip(spelled, keys, strict=True)}
+    source.notes.extend(
+        [f"Label {a!r} was read as {b!r}." for a, b in chosen.items() if a != b][:10]
+    )
+    return np.array(list(chosen.values()))[codes]
 
 
 def _key(label: str) -> str:

@@ -1,140 +1,116 @@
-"""Find the table among the rows of a text file or a sheet: its header, its body and its end."""
+"""Find the table in a grid of cells: its header, its rows of data and their columns."""
 
 import re
 import statistics
-from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
+
+from pacjax.data.cells import each, is_value, tidy
 from pacjax.data.columns import check_distinct
-from pacjax.data.readers._cells import NO_VALUE, is_among, is_value
-from pacjax.data.readers._names import find, fold, tidy
-from pacjax.data.readers._records import Cell, Cells, Row, Source
+from pacjax.data.readers._extras import find_extras, like_data
+from pacjax.data.readers._names import find, fold, match
+from pacjax.data.readers._records import Source
 
 HEAD = 100  # the header is looked for among this many rows
-
-_TOTAL = re.compile(
-    r"(?i)((grand |sub)?total[es]?|sum|summe|gesamt|totaal|average|mean|合计|合計|итого):?"
-)
-
-
-def mentions(rows: Sequence[Row], target: str) -> bool:
-    key = fold(target)
-    return any(key in map(fold, row.cells) and len(_filled(row)) > 1 for row in rows[:HEAD])
+_NO_HEADER = " The table needs a header row, or --no-header with --target first, last or a number."
+_KEY = re.compile(r"(?i).*(id|name|key|index)|n[or]\.?|#|row")
+_NO_ROW_NAME = re.compile(r"0?|-[\d.]+|\d*[.,]\d+")
 
 
-def arrange(rows: list[Row], target: str, *, separator: str | None) -> Source:
-    """Make columns of non-empty rows. With no separator they are a sheet's, and may end early."""
-    if not rows:
-        raise ValueError("It is empty. Export the table again.")
-    unit = "line" if separator else "row"
-    start = _header_position(rows[:HEAD], target)
-    header, body = rows[start], rows[start + 1 :]
-    names = [tidy(cell) for cell in header.cells]
-    check_distinct(filter(None, names))
-    advice = "The table needs a header row, and --target must name the column of labels."
-    if separator and len(names) == 1 and fold(names[0]) != fold(target):
+def mentions(rows: Any, target: str) -> bool:
+    return any(fold(target) in map(fold, row) and len(row) > 1 for row in rows)
+
+
+def arrange(
+    cells: Any, places: Any, sizes: Any, target: str, header: bool, separator: str | None = None
+) -> Source:
+    """Of rows that are not empty, with ``sizes`` cells. A sheet's have no separator."""
+    head = each(tidy, cells[:HEAD], "", object)
+    start = _header_position(head, target) + 1 if header and len(cells) else 0
+    if start == len(cells):
+        raise ValueError("It is empty, or has no rows of data. Export the table again.")
+    width = usual = int(np.bincount(sizes[start:]).argmax())
+    first, last = np.flatnonzero((head[:, : usual if separator else None] != "").any(0))[[0, -1]]
+    names = [f"column {i - first + 1}" if first <= i <= last else "" for i in range(len(head.T))]
+    notes = [f"The header is {places.name} {places[start - 1]}; the rest above was skipped."]
+    notes *= start > 1
+    if header:
+        names, width = head[start - 1].tolist(), sizes[start - 1]
+        last = np.flatnonzero(head[start - 1] != "")[-1]
+    if separator and width == 1 and fold(names[0]) != fold(target):
+        raise ValueError("It reads as one column. Give the character between cells as --separator.")
+    check_distinct(filter(None, names), _NO_HEADER)
+    label = first + find(target, names[first : last + 1], advice=_NO_HEADER)
+    cells, places, sizes, head = (part[start:] for part in (cells, places, sizes, head))
+    if (
+        separator
+        and usual == width + 1
+        and _has_row_names(cells[sizes == usual, :usual], names[0], label, separator)
+    ):
+        cells, head, sizes, usual = cells[:, 1:], head[:, 1:], sizes - 1, width
+        notes.append("Skipped each row's first cell, a row name as R writes it.")
+    if header and _is_data(names[: last + 1], head, label, target):
+        raise ValueError(f"Its first row looks like data.{_NO_HEADER}")
+
+    extras = find_extras(cells, sizes, names[: last + 1], label)
+    for row, what in sorted(extras.items())[:10]:
+        words = next(filter(None, map(tidy, cells[row])), "")[:40]
+        notes.append(f"Skipped {places.name} {places[row]}, {words!r}, as {what}.")
+    notes += [f"Skipped {len(extras) - 10:,} more such rows."] * (len(extras) > 10)
+    rows = np.delete(np.arange(len(cells)), list(extras))
+    # A separator at the end of every row is a habit; at the end of one it may be a slip.
+    is_long = (sizes > width) & ((sizes != usual) | (cells[:, width:] != "").any(axis=1))
+    for row in rows[((sizes <= last) | is_long)[rows]] if separator else ():
         raise ValueError(
-            f"Line {header.number}, {names[0][:60]!r}, reads as a single column. "
-            "Give the character between its cells with --separator."
+            f"Line {places[row]} has {sizes[row]} cells{' or more' * bool(cells[row, -1])}, but "
+            f"the table has {width}. A missing value still needs its separator, a value with "
+            f"{separator!r} in it needs quotes, and every column needs a name."
         )
-    label = names.index(find(target, list(filter(None, names)), advice=advice))
-
-    notes = [f"The header is {unit} {header.number}; what is above it was skipped."] * (start > 0)
-    size = len(body)
-    body = [row for row in body if row.cells != header.cells]
-    if len(body) < size:
-        notes.append(f"Skipped {size - len(body)} repeats of the header.")
-    if body and _is_units(body[0], body[1:HEAD], label):
-        notes.append(f"Skipped {unit} {body.pop(0).number}, which looks like units.")
-    for _ in range(min(HEAD, len(body) - 1)):
-        if not _is_footer(body, label, len(names)):
-            break
-        row = body.pop()
-        notes.append(f"Skipped {unit} {row.number}, {tidy(_filled(row)[0])[:40]!r}, as a footer.")
-    if not body:
-        raise ValueError("It has a header but no rows of data. Export the table again.")
-
-    if separator:
-        _check_widths(header, body, separator)
-    width = len(names) if separator else max(len(row.cells) for row in (header, *body))
-    names += [""] * (width - len(names))
-    grid = (r.cells if len(r.cells) == width else [*r.cells, *[""] * width][:width] for r in body)
-    columns: dict[str, Cells] = {}
-    for position, cells in enumerate(zip(*grid, strict=True)):
-        if names[position] or any(cell != "" for cell in cells):
-            name = names[position] or f"Unnamed: {position}"
-            check_distinct([name, *columns.keys() & {name}])
-            columns[name] = cells
-    return Source(columns, [row.number for row in body], unit, notes, separator)
+    used = [i for i, column in enumerate(cells.T) if names[i] or any(map(tidy, set(column[rows])))]
+    names = [name or f"Unnamed: {place}" for place, name in enumerate(names)]
+    check_distinct(names[place] for place in used)
+    columns = {names[place]: cells[rows, place] for place in sorted({*used, label})}
+    return Source(columns, names[label], places[rows], notes, separator)
 
 
-def _filled(row: Row) -> list[Cell]:
-    return [cell for cell in row.cells if cell != ""]
-
-
-def _at(row: Row, position: int) -> Cell:
-    return row.cells[position] if position < len(row.cells) else ""
-
-
-def _header_position(head: list[Row], target: str) -> int:
+def _header_position(head: np.ndarray, target: str) -> int:
     """The fullest row that names the target, unless it is a row of data that happens to."""
-    sizes = [len(_filled(row)) for row in head]
-    # A header may lack one name, that of an index.
-    enough = min(max(2, statistics.median_high(sizes) - 1), max(sizes))
+    sizes = (head != "").sum(axis=1).tolist()
+    enough = min(max(2, statistics.median_high(sizes) - 1), max(sizes))  # an index has no name
     first_full = next(position for position, size in enumerate(sizes) if size >= enough)
-    key, candidates = fold(target), []
-    for position, row in enumerate(head):
-        if position > first_full and any(map(is_value, _filled(row))):
-            continue
-        keys = [fold(cell) for cell in row.cells]
-        if key in keys and sizes[position] >= min(2, enough):
-            column = [fold(_at(other, keys.index(key))) for other in head]
-            if position <= first_full or column.count(key) == 1:
-                candidates.append(position)
-    return max(candidates, key=sizes.__getitem__, default=first_full)
+    is_target = each(fold, head, "", object) == fold(target)
+    rows = [
+        row
+        for row, column in np.argwhere(is_target).tolist()
+        if sizes[row] >= min(2, enough)
+        if row <= first_full
+        or not (is_target[:, column].sum() > 1 or any(map(is_value, head[row])))
+    ]
+    near = range(first_full, min(first_full + 5, len(head) - 1))  # for a target by position
+    rows = rows or [first_full, *(r for r in near if not any(like_data(head[r], head[r + 1 :])))]
+    return max(rows, key=sizes.__getitem__)
 
 
-def _is_units(row: Row, below: list[Row], label: int) -> bool:
-    """Words above columns of numbers, in a row that has no label."""
-    labels = [_at(other, label) for other in below]
-    unlabelled = is_among(_at(row, label), NO_VALUE)
-    if any(map(is_value, _filled(row))) or _at(row, label) in labels:
+def _is_data(names: list[str], below: np.ndarray, label: int, target: str) -> bool:
+    """Whether the supposed header is the first row of a file that has none."""
+    if ["0", "1", "2"] in (names[:3], names[1:4]):  # the names that pandas gives by default
         return False
-    for position, cell in enumerate(row.cells):
-        if cell != "" and (unlabelled or not is_among(cell, NO_VALUE)):
-            column = [c for other in below if not is_among(c := _at(other, position), NO_VALUE)]
-            if column and all(map(is_value, column)):
-                return True
-    return False
+    like = list(like_data(names, below[(below[:, : len(names)] != names).any(axis=1)]))
+    return like[label] and (match(target, names) is None or 2 * sum(like) > len(like))
 
 
-def _is_footer(body: list[Row], label: int, width: int) -> bool:
-    """Whether the last row is a row of totals or a remark."""
-    last = body[-1]
-    first, *others = _filled(last)
-    position = last.cells.index(first)
-    if is_value(first) or any(_at(row, position) == first for row in body[:-1]):
+def _has_row_names(cells: np.ndarray, first_name: str, label: int, separator: str) -> bool:
+    """Whether rows are one cell longer than the header because R wrote them."""
+    if len(set(firsts := cells[:, 0])) < len(firsts) or any(map(_NO_ROW_NAME.fullmatch, firsts)):
         return False
-    if _TOTAL.fullmatch(str(first)):
-        return all(is_value(cell) or is_among(cell, NO_VALUE) for cell in others)
-    has_label = position == label and len(last.cells) >= width
-    return not others and not has_label and (width > 2 or len(last.cells) == 1)
-
-
-def _check_widths(header: Row, body: list[Row], separator: str) -> None:
-    """Refuse rows whose cells may have slipped under the wrong names."""
-    width = len(header.cells)
-    named = max(position for position, cell in enumerate(header.cells) if cell != "") + 1
-    usual = statistics.mode(len(row.cells) for row in body)
-    for row in body:
-        size = len(row.cells)
-        # A separator at the end of every row is a habit; at the end of one it may be a slip.
-        if size < named or (size > width and (size != usual or any(row.cells[width:]))):
-            remedy = (
-                f"Put quotes around values that contain {separator!r}, and name every column."
-                if size > width
-                else "Complete or delete the line; a missing value still needs its separator."
-            )
-            raise ValueError(
-                f"Line {row.number} has {size} cells, but the header on line {header.number} "
-                f"has {width}. {remedy}"
-            )
+    if any(cells[:, -1]):
+        return True
+    # The last column is empty, or else the rows end in a separator that the header lacks.
+    may_be = 1 < len(set(cells[:, label + 1])) < len(cells) and not _KEY.fullmatch(first_name)
+    if may_be and separator not in "\t " and not is_value(firsts[0]):
+        raise ValueError(
+            "Its rows have one cell more than the header. If the first is a row name, put "
+            f"{separator!r} before the header; if not, put one after it."
+        )
+    return may_be and separator in "\t "

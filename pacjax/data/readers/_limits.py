@@ -3,19 +3,13 @@
 import zipfile
 from pathlib import Path
 
-MAX_ROWS = 1_000_000
-MAX_COLUMNS = 20_000
-MAX_CELLS = 20_000_000
-MAX_WORKBOOK_CELLS = 5_000_000
-MAX_MEGABYTES = 400
+MAX_ROWS, MAX_COLUMNS, MAX_CELLS = 1_000_000, 20_000, 20_000_000
+MAX_WORKBOOK_CELLS, MAX_MEGABYTES = 5_000_000, 400
 
 
 def check_bytes(size: int) -> None:
     if size > MAX_MEGABYTES * 10**6:
-        raise ValueError(
-            f"It holds {size / 1e6:,.0f} MB of data, and the limit is {MAX_MEGABYTES} MB. "
-            "Use a random sample of the rows."
-        )
+        raise ValueError(f"It is over the limit of {MAX_MEGABYTES} MB. Use a sample of the rows.")
 
 
 def check_archive(path: Path) -> None:
@@ -23,10 +17,11 @@ def check_archive(path: Path) -> None:
         check_bytes(sum(member.file_size for member in archive.infolist()))
 
 
-def check_shape(num_rows: int, num_columns: int) -> None:
-    if num_rows > MAX_ROWS or num_columns > MAX_COLUMNS or num_rows * num_columns > MAX_CELLS:
+def check_shape(num_rows: int, num_columns: int, slack: float = 1) -> None:
+    """``slack`` leaves room for what may yet be skipped, such as titles and empty columns."""
+    sizes = (num_rows, MAX_ROWS), (num_columns, MAX_COLUMNS), (num_rows * num_columns, MAX_CELLS)
+    if any(size > slack * limit for size, limit in sizes):
         raise ValueError(
-            f"It has {num_rows:,} rows and {num_columns:,} columns; the limits are {MAX_ROWS:,} "
-            f"rows, {MAX_COLUMNS:,} columns and {MAX_CELLS:,} cells. Use a random sample of the "
-            "rows, or fewer columns."
+            f"It has {num_rows:,} rows and {num_columns:,} features; the limits are {MAX_ROWS:,}, "
+            f"{MAX_COLUMNS:,} and {MAX_CELLS:,} cells. Use a random sample, or fewer columns."
         )

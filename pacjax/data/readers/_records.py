@@ -1,37 +1,33 @@
 """What the stages of the reader hand to each other."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-Cell = str | float  # a float is a number that the file stored as one, so no locale applies to it
-Cells = Sequence[Cell] | np.ndarray  # an array is already numbers or dates
-
-
-class Table(NamedTuple):
-    """Features, labels, and sentences on whatever was skipped or decided."""
-
-    x: pd.DataFrame | np.ndarray
-    y: np.ndarray
-    notes: tuple[str, ...]
-
-
-class Row(NamedTuple):
-    number: int
-    cells: Sequence[Cell]
+from pacjax.data.cells import tidy
+from pacjax.data.columns import Rule
 
 
 class Source(NamedTuple):
-    """Named columns of equal length, not yet interpreted."""
+    """Columns of equal length. A cell that is no text was stored so, and follows no convention."""
 
-    columns: dict[str, Cells]
-    numbers: Sequence[int]  # where each row is in the file
-    unit: str  # what those numbers count: "line" or "row"
+    columns: dict[str, np.ndarray]
+    label: str
+    places: pd.Index  # where each row is in the file; its name is "line", "row" or "index"
     notes: list[str]
     separator: str | None = None
     array: np.ndarray | None = None  # features that have no names
 
-    def place(self, position: int) -> str:
-        return f"{self.unit} {self.numbers[position]}"
+    def holds(self, name: str, row: Any) -> str:
+        cell = tidy(self.columns[name][row])[:60]
+        return f"Column {name!r} holds {cell!r} at {self.places.name} {self.places[row]}"
+
+
+class Table(NamedTuple):
+    x: Any
+    y: np.ndarray
+    notes: tuple[str, ...]  # on whatever was skipped or decided
+    places: pd.Index
+    rules: dict[str, Rule | None]
+    mixed: set[str]  # the columns whose stray cells count as missing

@@ -1,83 +1,87 @@
 """Excel workbooks."""
 
-import contextlib
 import itertools
+import re
 import warnings
-import zipfile
-import zlib
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import openpyxl
+import numpy as np
+import pandas as pd
+from openpyxl.reader.excel import ExcelReader
+from openpyxl.utils import coordinate_to_tuple
 
+from pacjax.data.cells import number, tidy
 from pacjax.data.columns import listed
 from pacjax.data.readers import _limits
 from pacjax.data.readers._layout import HEAD, arrange, mentions
-from pacjax.data.readers._names import find, tidy
-from pacjax.data.readers._records import Cell, Row, Source
+from pacjax.data.readers._names import find
+from pacjax.data.readers._records import Source
+
+# openpyxl's quick mode shows neither of these, and takes a minute to find that a sheet is too big.
+_MERGED = re.compile(rb'mergeCell ref="(\w+):(\w+)"')
+_FORMULA = re.compile(rb'<c r="([A-Z]+)(\d+)"([^>]*)><f[^>]*?(?:/>|>[^<]*</f>)(?:<v>([^<]*))?')
 
 
-def read_workbook(path: Path, target: str, *, sheet: str | None) -> Source:
-    try:
-        _limits.check_archive(path)
-        with warnings.catch_warnings(), path.open("rb") as file:
-            warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            with contextlib.closing(book):
-                sheets = {tidy(page.title): page for page in book.worksheets}
-                name = _choose(sheets, target, sheet)
-                rows = list(_rows(sheets[name]))
-    except (zipfile.BadZipFile, zlib.error, KeyError, SyntaxError, TypeError) as error:
-        raise ValueError(
-            f"It is damaged, protected by a password or not an xlsx workbook ({error}). "
-            "Save it again as xlsx or CSV."
-        ) from error
-    source = arrange(rows, target, separator=None)
-    return source._replace(notes=[f"Read sheet {name!r}."] * (len(sheets) > 1) + source.notes)
+def read_workbook(path: Path, target: str, header: bool, sheet: str | None) -> Source:
+    _limits.check_archive(path)
+    with warnings.catch_warnings(), path.open("rb") as file:
+        warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions
+        reader = ExcelReader(file, read_only=True, data_only=True)
+        reader.read_manifest()
+        reader.read_workbook()
+        every = list(reader.parser.find_sheets())
+        parts = [(page, part) for page, part in every if page.state == "visible"]
+        if sheet is not None:
+            parts = [every[find(sheet, [tidy(page.name) for page, _ in every], "sheet")]]
+        xmls = {page.name: reader.archive.read(part.target) for page, part in parts}
+        for name, xml in xmls.items():
+            num_cells = (xml.count(b"v>") + xml.count(b"is>")) // 2 - xml.count(b"<v></v>")
+            if num_cells > _limits.MAX_WORKBOOK_CELLS:
+                raise ValueError(
+                    f"Sheet {name!r} has {num_cells:,} cells, over a workbook's limit of "
+                    f"{_limits.MAX_WORKBOOK_CELLS:,}. Save it as CSV, or name another with --sheet."
+                )
+        reader.read()
+        page = _choose([page for page in reader.wb.worksheets if page.title in xmls], target)
+        rows, xml = dict(_rows(page)), xmls[page.title]
+    sizes, places = np.array([*map(len, rows.values())], int), pd.Index(rows, int, name="row")
+    _limits.check_shape(len(rows), sizes.max(initial=0), slack=1.5)
+    cells = np.array([*itertools.zip_longest(*rows.values(), fillvalue="")], object).T
+    for corners in _MERGED.findall(xml):
+        (top, left), (bottom, _) = (coordinate_to_tuple(corner.decode()) for corner in corners)
+        if left <= len(rows.get(top, ())):
+            cells[places.slice_indexer(top, bottom), left - 1] = rows[top][left - 1]
+    source, formulas = arrange(cells, places, sizes, target, header), _FORMULA.findall(xml)
+    # Programs that write formulas without computing them save no value, or 0 for all.
+    all_zero = len(formulas) > 1 and all(value == b"0" for *_, value in formulas)
+    for column, row, kind, value in formulas:
+        if (all_zero or not (value or b'"str"' in kind)) and int(row) in source.places:
+            raise ValueError(
+                f"Its formulas have no saved values, as in {(column + row).decode()}. Open it in a "
+                "spreadsheet program, recalculate it and save it."
+            )
+    return source._replace(notes=[f"Read sheet {page.title!r}."] * (len(every) > 1) + source.notes)
 
 
-def _choose(sheets: dict[str, Any], target: str, sheet: str | None) -> str:
-    if sheet is not None:
-        return find(str(sheet), list(sheets), noun="sheet")
-    heads = {
-        name: list(itertools.islice(_rows(page), HEAD))
-        for name, page in sheets.items()
-        if page.sheet_state == "visible"
-    }
-    found = [name for name, head in heads.items() if mentions(head, target)]
-    found = found or [name for name, head in heads.items() if head] or list(sheets)[:1]
+def _choose(pages: list[Any], target: str) -> Any:
+    heads = {page: [row for _, row in itertools.islice(_rows(page), HEAD)] for page in pages}
+    found = [page for page in pages if mentions(heads[page], target)]
+    found = found or [page for page in pages if heads[page]] or pages[:1]
     if len(found) != 1:
-        raise ValueError(
-            f"The table with column {target!r} could be on any of the sheets {listed(found)}. "
-            "Choose one with --sheet."
-        )
+        names = listed(page.title for page in found)
+        raise ValueError(f"The table could be on any of the sheets {names}. Name one with --sheet.")
     return found[0]
 
 
-def _rows(page: Any) -> Iterator[Row]:
+def _rows(page: Any) -> Iterator[tuple[int, list[Any]]]:
     page.reset_dimensions()  # some programs record a wrong size, which would cut the table short
-    num_rows = width = 0
-    for number, values in enumerate(page.iter_rows(values_only=True), start=1):
-        cells = [_cell(value) for value in values]
+    for place, values in enumerate(page.iter_rows(values_only=True), start=1):
+        values = ["" if value is None else value for value in values]
+        cells = [number(v) if type(v) in (int, float, timedelta) else tidy(v) for v in values]
         while cells and cells[-1] == "":
             cells.pop()
         if cells:
-            num_rows, width = num_rows + 1, max(width, len(cells))
-            if num_rows * width > _limits.MAX_WORKBOOK_CELLS:
-                raise ValueError(
-                    f"The sheet has over {_limits.MAX_WORKBOOK_CELLS:,} cells, the limit for a "
-                    "workbook. Save it as CSV."
-                )
-            yield Row(number, tuple(cells))
-
-
-def _cell(value: Any) -> Cell:
-    if value is None:
-        return ""
-    if isinstance(value, timedelta):
-        return value.total_seconds()
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return float(value)
-    return str(value).strip()
+            yield place, cells

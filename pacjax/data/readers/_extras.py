@@ -1,0 +1,93 @@
+"""Rows under the header that are not data: more headers, totals and remarks."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pandas as pd
+
+from pacjax.data.cells import NO_VALUE, each, is_among, is_value, tidy
+from pacjax.data.columns import CONVENTIONS, Rule
+from pacjax.data.labels import is_suspect
+
+_EDGE = 100  # only this many rows at either end are looked at one by one
+_TOTAL = re.compile(
+    r"(?i)((grand |sub)?total[es]?|sum|summe|gesamt|totaal|average|mean|合计|合計|итого):?"
+)
+# A row of data may start with these too.
+_STATISTIC = re.compile(r"(?i)(count|avg|median|m(in|ax)(imum)?|s[de]m?|st[d. ]+(ev|dev)?|\d\d%):?")
+_SUBTOTAL = re.compile(r"(?i)\b(sub)?totals?\b")
+
+
+def like_data(row: Iterable[str], below: np.ndarray) -> Iterator[bool]:
+    """For each cell, whether it is a value, or a word that its column holds."""
+    for cell, column in zip(row, below.T, strict=False):
+        yield cell.lower() not in NO_VALUE and (cell in column or is_value(cell))
+
+
+def find_extras(cells: np.ndarray, sizes: np.ndarray, names: list[str], label: int) -> dict:
+    """The position of each, and what it is."""
+    codes, labels = pd.factorize(each(tidy, cells[:, label], "", object))
+    rows, unlabelled = np.arange(len(cells)), is_among(labels, NO_VALUE)[codes]
+    odd, repeats = is_suspect(codes) | unlabelled, rows[(labels == names[label])[codes]]
+    for column, name in zip(cells.T, names, strict=False):
+        repeats = repeats[each(tidy, column[repeats], "", object) == name]
+    rows = np.delete(rows, repeats)
+    head = each(tidy, cells[rows[:_EDGE]], "", object)
+    start = _num_headers(head, odd[rows], unlabelled[rows], label)
+    stop = _first_footer(cells, rows[start:], odd, label, sizes >= len(names), len(names)) + start
+    extras = dict.fromkeys([*repeats, *rows[:start]], "units or another header")
+    extras |= dict.fromkeys(rows[stop:], "a footer")
+    # A total has no label, or one that sums those since the last total.
+    rows = rows[start:stop]
+    values = Rule("number", CONVENTIONS["number"]).read(labels)[codes[rows]]
+    named = np.zeros(len(rows), bool)
+    for place in [i for i, cell in enumerate(head[start:][:1].flat) if cell and not is_value(cell)][
+        :3
+    ]:
+        named |= each(lambda cell: bool(_SUBTOTAL.search(str(cell))), cells[rows, place], False)
+    named[-1:] |= values[-1:] > 2 * np.nanmax(values[:-1], initial=1)  # it may have no name
+    sums = np.diff(np.nancumsum(np.where(named, 0, values))[named], prepend=0)
+    add_up = sums.any() and ((sums == values[named]) | unlabelled[rows][named]).all()
+    return extras | dict.fromkeys(rows[named & (add_up | unlabelled[rows])], "a total")
+
+
+def _num_headers(head: np.ndarray, odd: np.ndarray, unlabelled: np.ndarray, label: int) -> int:
+    """Rows of words that their columns lack, over a column of values or of a few categories."""
+    are_new = (odd[i] and not any(like_data(row, head[i + 1 :])) for i, row in enumerate(head))
+    count = next((row for row, is_new in enumerate(are_new) if not is_new), 0)
+    below = (column[~is_among(column, NO_VALUE)] for column in head[count:].T if count)
+    settled = [len(c) > 0 and (all(map(is_value, c)) or 4 * len(set(c)) <= len(c)) for c in below]
+    for row in range(count):
+        words = np.delete(settled & ~is_among(head[row], NO_VALUE), label)
+        if not (unlabelled[row] or words.any()):
+            return row
+    return count
+
+
+def _first_footer(
+    cells: np.ndarray,
+    rows: np.ndarray,
+    odd: np.ndarray,
+    label: int,
+    is_full: np.ndarray,
+    width: int,
+) -> int:
+    """The first remark or summary after which no row is plainly data."""
+    stop, was_statistic = len(rows), False
+    for position in range(len(rows) - 1, max(0, len(rows) - _EDGE), -1):
+        texts, row = [tidy(cell) for cell in cells[rows[position]]], rows[position]
+        word, *others = [text for text in texts if text] or [""]
+        place, is_statistic = texts.index(word), bool(_STATISTIC.fullmatch(word))
+        if others:
+            is_named = _TOTAL.fullmatch(word) or (is_statistic and (odd[row] or was_statistic))
+            is_footer = bool(is_named) and all(is_value(c) or c.lower() in NO_VALUE for c in others)
+        else:
+            has_label = is_full[row] and (place == label or width <= 2)
+            is_footer = bool(_TOTAL.fullmatch(word)) or not (has_label or is_value(word))
+        if is_footer and cells[row, place] not in cells[rows[: max(1, position - 1)], place]:
+            stop = position
+        elif not (odd[row] or is_statistic):
+            break
+        was_statistic = is_statistic or stop == position
+    return stop

@@ -1,0 +1,182 @@
+"""Frames, labels and arrays in the forms that other libraries give."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+import pacjax
+from pacjax.data import encoder
+from pacjax.data.cells import number, numbers
+from pacjax.data.encoder import Encoder, fit_encoder
+from pacjax.data.named import take_rows
+from pacjax.data.options import Options
+from pacjax.data.study import make_study
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
+RNG = np.random.default_rng(0)
+FRAME = pd.DataFrame(
+    {
+        "size": np.where(RNG.random(60) < 0.2, np.nan, RNG.normal(500, 100, 60).round(2)),
+        "count": pd.array(RNG.choice(np.array([1, 2, 7, None]), 60), "Int64"),
+        "city": RNG.choice(np.array(["Oslo", "Lima", None]), 60),
+        "plan": pd.Categorical(RNG.choice(np.array(["1", "2", None]), 60)),
+        "member": RNG.random(60) < 0.5,
+        "joined": pd.Timestamp("2020-01-01") + pd.to_timedelta(RNG.integers(0, 900, 60), "D"),
+    }
+)
+Y = np.arange(60) % 2
+WHOLE = RNG.integers(0, 5, (30, 2))
+QUICK = {"effort": 0.02, "progress": False}
+
+
+def study(x, y=Y):
+    return make_study(x, y, None, None, Options())
+
+
+@pytest.mark.parametrize("convert", [pl.from_pandas, pa.table], ids=["polars", "arrow"])
+def test_other_frames_are_read_as_pandas_ones(convert):
+    frame, expected = convert(FRAME), study(FRAME)
+    found, backward = study(frame), frame.select(list(FRAME)[::-1])
+    np.testing.assert_array_equal(found.rows.x, expected.rows.x)
+    assert found.features.names == expected.features.names
+    np.testing.assert_array_equal(found.features(backward), expected.features(FRAME))
+    assert len(take_rows(frame, np.array([3, 5]))) == 2
+    given = pd.DataFrame({"a": Y, "b": 1.0 - Y})
+    named = study({"x": convert(given)}).features
+    np.testing.assert_array_equal(named({"x": convert(given[["b", "a"]])}), given)
+
+
+def test_polars_needs_no_arrow_and_must_be_collected(monkeypatch):
+    frame = pl.from_pandas(FRAME)
+    monkeypatch.setattr(pl.DataFrame, "to_pandas", None)
+    monkeypatch.setattr(pl.Series, "to_arrow", None)
+    assert len(study(frame, pl.Series(Y)).rows.x) == 40
+    with pytest.raises(TypeError, match="collect"):
+        study(frame.lazy())
+
+
+def test_a_frame_of_text_is_typed_as_its_file_is(read):
+    text = FRAME.assign(label=Y).to_csv(sep=";", decimal=",", date_format="%d/%m/%Y", index=False)
+    frame = pd.DataFrame([line.split(";") for line in text.splitlines()[1:]], columns=[*FRAME, "y"])
+    found = study(frame.drop(columns="y"))
+    np.testing.assert_array_equal(found.rows.x, study(read(text).x).rows.x)
+    assert Encoder.from_dict(found.features.encoder.to_dict()) == found.features.encoder
+
+
+def test_what_stops_a_file_leaves_a_frames_column_as_text():
+    fitted = fit_encoder(pd.DataFrame({"day": ["01/02/2024", "03/04/2024"] * 3}))
+    assert fitted.feature_names == ("day=01/02/2024", "day=03/04/2024")
+    assert "could be 2024-01-02 or 2024-02-01" in fitted.notes[0]
+
+
+def test_an_encoder_saved_without_conventions_reads_plain_numbers_only():
+    saved = fit_encoder(pd.DataFrame({"a": ["1", "3"]})).to_dict()
+    rows = pd.DataFrame({"a": ["$4", "4"]})
+    assert Encoder.from_dict(saved).transform(rows).tolist() == [[2], [2]]
+    del saved["columns"][0]["conventions"]
+    assert Encoder.from_dict(saved).transform(rows).tolist() == [[0], [2]]
+
+
+@pytest.mark.parametrize("mark", ".,")
+def test_a_long_column_is_read_as_a_short_one(mark, monkeypatch):
+    monkeypatch.setattr("pacjax.data.cells._LONG", 0)
+    odd = [
+        "1_2",
+        "True",
+        "1.5",
+        "1,5",
+        "1.234,5",
+        "",
+        " ",
+        "NA",
+        "inf",
+        "5-",
+        "１２",
+        "1\n2",
+        '"3"',
+    ]
+    for cells in [*([cell] for cell in odd), *(["7", cell, "8"] for cell in odd)]:
+        expected = [number(cell, mark) for cell in cells]
+        np.testing.assert_array_equal(numbers(np.array(cells, object), mark), expected)
+
+
+def test_a_large_matrix_is_float32_for_new_rows_too(monkeypatch):
+    exact = study(FRAME).rows.x
+    monkeypatch.setattr(encoder, "_MOST_IN_FLOAT64", 100)
+    found = study(FRAME)
+    loaded = Encoder.from_dict(found.features.encoder.to_dict())
+    np.testing.assert_array_equal(found.rows.x, exact.astype(np.float32), strict=True)
+    np.testing.assert_array_equal(loaded.transform(FRAME)[found.row_numbers], found.rows.x)
+
+
+@pytest.mark.parametrize(
+    "y",
+    [
+        ["a", "b", float("nan"), "a"],
+        ["a", "b", "", "a"],
+        np.array(["a", "b", " ", "a"]),
+        np.ma.array([0, 1, 9, 0], mask=[0, 0, 1, 0]),
+        np.ma.array(["a", "b", "a", "a"], mask=[0, 0, 1, 0]),
+        pd.cut([1, 2, 9, 1], [0, 1, 2]),
+        pl.Series(["a", "b", None, "a"]),
+        np.array(["2020", "2021", "NaT", "2020"], "M8[Y]"),
+    ],
+)
+def test_a_missing_label_is_refused_by_its_row(y):
+    with pytest.raises(ValueError, match=r"y is \w+ in row 2"):
+        study(np.eye(4), y)
+
+
+def test_a_masked_input_is_refused_by_its_row():
+    with pytest.raises(ValueError, match="masked cell in row 1"):
+        study(np.ma.masked_equal([[1], [9], [2]], 9), [0, 1, 0])
+
+
+def test_the_classes_are_counted_and_an_odd_one_is_named():
+    found = study(FRAME, np.where(np.arange(60) > 56, "Mean", Y.astype(str)))
+    words = "'Mean' has 3 (row 57, 58, 59)"
+    assert found.class_notes == (f"Rows by class: '0' has 29; '1' has 28; {words}.",)
+    assert words in next(found.warnings())
+
+
+def linear(x):
+    return x @ numpyro.sample("w", dist.Normal().expand([2])) + numpyro.sample("b", dist.Normal())
+
+
+def gaussian(a, b):
+    return jnp.exp(-jnp.sum((a - b) ** 2) / 8)
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [pacjax.priors.linear(), linear, pacjax.priors.gp(gaussian)],
+    ids=["ready", "own", "gp"],
+)
+def test_intervals_as_labels_and_fractions_after_whole_numbers(prior, tmp_path):
+    y = pd.cut(WHOLE.sum(axis=1), [-1, 3, 10])
+    result = pacjax.analyze(prior, WHOLE, y, test=(WHOLE + 0.01, y), **QUICK)
+    found = result.predict(WHOLE + 0.01)
+    assert (found == y).mean() > 0.9 and result.vote_test_loss < 0.1
+    assert result.classes.tolist() == y.categories.tolist()
+    assert f"(-1, 3] has {(y.codes == 0).sum()}" in " ".join(str(result).split())
+    result.save(tmp_path / "r.nc")
+    loaded = pacjax.load(tmp_path / "r.nc", prior=prior)
+    assert (loaded.predict(WHOLE + 0.01) == found).all()
+
+
+@pytest.mark.parametrize(
+    "behaviour",
+    [lambda x: np.arange(5.0)[x], lambda x: np.full_like(x, 0.5)],
+    ids=["index", "dtype"],
+)
+def test_whole_numbers_stay_whole_where_that_matters(behaviour):
+    found = study(WHOLE, Y[:30])
+    assert found.in_floats(behaviour).rows.x.dtype.kind == "i"
+    assert found.in_floats(np.exp).rows.x.dtype.kind == "f"
+    assert study(WHOLE + 2**24, Y[:30]).in_floats(None).rows.x.dtype.kind == "i"
