@@ -40,8 +40,8 @@ _UNGROUP = {".": str.maketrans("", "", ", '’"), ",": str.maketrans(",", ".", "
 
 _EPOCH, _MICROSECOND = dt.datetime(1970, 1, 1), dt.timedelta(microseconds=1)
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
-_DATE = re.compile(r"((?:\d{1,4}|[^\W\d]{3,9})[-/., ]+\w{1,9}[-/., ]+\d{1,4})(?:,? (\d.{3,20}))?")
-_TIMES = ("%H:%M:%S", "%H:%M", "%I:%M%p", "%I:%M:%S%p", "%H:%M:%S.%f", "%I:%M:%S.%f%p")
+_TIME = r"(?:,? ([01]?\d|2[0-3]):([0-5]\d)(?::(\d\d(?:\.\d+)?))? ?(?:([ap])m)?)?"
+_DATE = re.compile(r"(?i)((?:\d{1,4}|[^\W\d]{3,9})[-/., ]+\w{1,9}[-/., ]+\d{1,4})" + _TIME)
 _PLAIN_DAYS = (
     *("%Y/%m/%d", "%Y-%m-%d", "%Y.%m.%d", "%d.%m.%Y"),
     *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y"),
@@ -122,16 +122,17 @@ def date(cell: Any, first: str = "") -> float:
             return (moment.replace(tzinfo=None) - zone - _EPOCH) / _MICROSECOND
     if not (parts := first and _DATE.fullmatch(text)):
         return math.nan
-    time = _since((parts[2] or "0:00").replace(" ", ""), _TIMES, dt.datetime(1900, 1, 1))
-    return _since(parts[1], _DAYS[first], _EPOCH) + time
+    hours, minutes, seconds = (float(part or 0) for part in parts.group(2, 3, 4))
+    hours = hours % 12 + 12 * (parts[5] in "pP") if parts[5] else hours
+    return _day(parts[1], first) + round(1e6 * (3600 * hours + 60 * minutes + seconds))
 
 
-@functools.lru_cache(maxsize=2**17)
-def _since(text: str, patterns: tuple[str, ...], start: dt.datetime) -> float:
+@functools.lru_cache(maxsize=2**16)
+def _day(text: str, first: str) -> float:
     # strptime keeps few compiled patterns, so trying each one on every cell is very slow.
-    for pattern in (pattern for pattern in patterns if pattern[2] in text):
+    for pattern in (pattern for pattern in _DAYS[first] if pattern[2] in text):
         with contextlib.suppress(ValueError):
-            return (dt.datetime.strptime(text, pattern) - start) / _MICROSECOND
+            return (dt.datetime.strptime(text, pattern) - _EPOCH) / _MICROSECOND
     return math.nan
 
 

@@ -161,9 +161,26 @@ def test_row_names_as_r_writes_them(read, content):
     assert (table.x["len"].tolist(), table.y.tolist()) == ([1.5, 2.5, 3.5], ["a", "b", "a"])
 
 
-def test_row_names_or_a_trailing_comma(read):
+@pytest.mark.parametrize("separator", ",\t")
+def test_row_names_or_a_separator_at_the_end(read, separator):
     with pytest.raises(ValueError, match="row name"):
-        read("w,label,note\nr1,2,a,\nr2,3,b,\nr3,2,a,\n")
+        read("who,label,sex\nAnn,2,f,\nBo,3,m,\nCy,2,f,\n".replace(",", separator))
+
+
+@pytest.mark.parametrize(
+    ("content", "target"),
+    [
+        ("2019,2020,2021\n" + "1.5,2.5,0\n3.5,4.5,1\n" * 5, "2021"),
+        ("0,1\n" + "1.5,0\n3.5,1\n" * 5, "1"),
+        ("free,spam\n" + "win,spam\nfree,ham\n" * 5, "spam"),
+        ("c,label\nrare,z\n" + "u,a\nv,b\nu,b\n" * 3, "label"),
+        ("c,label\n" + "Total,none\nShell,none\nTotal,mild\nAvia,mild\nTotal,none\n" * 2, "label"),
+        ("c§label\n" + "1§a\n2§b\n" * 5, "label"),
+    ],
+)
+def test_an_odd_table_keeps_every_row(read, content, target):
+    table = read(content, target, separator="§" if "§" in content else None)
+    assert (len(table.y), table.notes) == (10, ())
 
 
 @pytest.mark.parametrize("separator", [",", ", ", ";", "\t", " ", "   "])
@@ -173,7 +190,9 @@ def test_no_header(read, separator, target):
 
 
 @pytest.mark.parametrize("target", ["label", "last", "1", "0"])
-@pytest.mark.parametrize("content", [BARE, PLAIN.partition("\n")[2], "x,o,a\no,x,b\nx,x,a\no,o,b\n"])
+@pytest.mark.parametrize(
+    "content", [BARE, PLAIN.partition("\n")[2], "x,o,a\no,x,b\nx,x,a\no,o,b\n"]
+)
 def test_a_missing_header_is_noticed(read, content, target):
     with pytest.raises(ValueError, match="--no-header"):
         read(content, target)
@@ -186,6 +205,7 @@ def test_a_target_by_position(read):
     assert_plain(read(PLAIN, "last", header=False), "column 2")
     assert_plain(read(FRAME.set_axis([0, 1, 2], axis=1).to_csv(index=False), "2"), "1")
     assert_plain(read(PLAIN.replace("name,v,label", "last,v,first"), "first"))
+    assert_plain(read(re.sub("(?m)^(?=.)", ",", BARE), "3", header=False), "column 2")
     rows = [(), *((None, v, y) for v, y in zip(V.tolist(), Y.tolist(), strict=True))]
     assert_plain(read(sheet(rows), "2", name="t.xlsx", header=False), "column 1")
 

@@ -28,8 +28,11 @@ def like_data(row: Iterable[str], below: np.ndarray) -> Iterator[bool]:
 def find_extras(cells: np.ndarray, sizes: np.ndarray, names: list[str], label: int) -> dict:
     """The position of each, and what it is."""
     codes, labels = pd.factorize(each(tidy, cells[:, label], "", object))
-    rows, unlabelled = np.arange(len(cells)), is_among(labels, NO_VALUE)[codes]
-    odd, repeats = is_suspect(codes) | unlabelled, rows[(labels == names[label])[codes]]
+    odd = is_suspect(codes)
+    unlabelled = (labels == "")[codes] | (odd & is_among(labels, NO_VALUE)[codes])
+    odd = unlabelled | (odd & (odd.mean() < 0.5))  # where most are, the labels say nothing
+    rows = np.arange(len(cells))
+    repeats = rows[(labels == names[label])[codes]]
     for column, name in zip(cells.T, names, strict=False):
         repeats = repeats[each(tidy, column[repeats], "", object) == name]
     rows = np.delete(rows, repeats)
@@ -53,16 +56,14 @@ def find_extras(cells: np.ndarray, sizes: np.ndarray, names: list[str], label: i
 
 
 def _num_headers(head: np.ndarray, odd: np.ndarray, unlabelled: np.ndarray, label: int) -> int:
-    """Rows of words that their columns lack, over a column of values or of a few categories."""
+    """Leading rows of words that their columns lack. One alone may be a rare class's."""
     are_new = (odd[i] and not any(like_data(row, head[i + 1 :])) for i, row in enumerate(head))
     count = next((row for row, is_new in enumerate(are_new) if not is_new), 0)
-    below = (column[~is_among(column, NO_VALUE)] for column in head[count:].T if count)
-    settled = [len(c) > 0 and (all(map(is_value, c)) or 4 * len(set(c)) <= len(c)) for c in below]
-    for row in range(count):
-        words = np.delete(settled & ~is_among(head[row], NO_VALUE), label)
-        if not (unlabelled[row] or words.any()):
-            return row
-    return count
+    if count != 1 or unlabelled[0] or (head[0] != "").sum() == 1 < head.shape[1]:
+        return count
+    words = np.flatnonzero(~is_among(head[0], NO_VALUE))
+    below = (head[1:, i][~is_among(head[1:, i], NO_VALUE)] for i in words if i != label)
+    return int(any(len(column) and all(map(is_value, column)) for column in below))
 
 
 def _first_footer(
@@ -83,9 +84,9 @@ def _first_footer(
             is_named = _TOTAL.fullmatch(word) or (is_statistic and (odd[row] or was_statistic))
             is_footer = bool(is_named) and all(is_value(c) or c.lower() in NO_VALUE for c in others)
         else:
-            has_label = is_full[row] and (place == label or width <= 2)
+            has_label = is_full[row] and (width <= 2 or (place == label and not odd[row]))
             is_footer = bool(_TOTAL.fullmatch(word)) or not (has_label or is_value(word))
-        if is_footer and cells[row, place] not in cells[rows[: max(1, position - 1)], place]:
+        if is_footer and (odd[row] or cells[row, place] not in cells[rows[:position], place]):
             stop = position
         elif not (odd[row] or is_statistic):
             break

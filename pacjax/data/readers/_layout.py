@@ -14,12 +14,13 @@ from pacjax.data.readers._records import Source
 
 HEAD = 100  # the header is looked for among this many rows
 _NO_HEADER = " The table needs a header row, or --no-header with --target first, last or a number."
-_KEY = re.compile(r"(?i).*(id|name|key|index)|n[or]\.?|#|row")
+_KEY = re.compile(r"(?i).*(id|name|key|index)|patient|subject|sample|case|n[or]\.?|#|row")
 _NO_ROW_NAME = re.compile(r"0?|-[\d.]+|\d*[.,]\d+")
 
 
 def mentions(rows: Any, target: str) -> bool:
-    return any(fold(target) in map(fold, row) and len(row) > 1 for row in rows)
+    cells = (cell for row in rows if len(row) > 1 for cell in row)
+    return not target.isdecimal() and fold(target) in map(fold, cells)
 
 
 def arrange(
@@ -31,7 +32,8 @@ def arrange(
     if start == len(cells):
         raise ValueError("It is empty, or has no rows of data. Export the table again.")
     width = usual = int(np.bincount(sizes[start:]).argmax())
-    first, last = np.flatnonzero((head[:, : usual if separator else None] != "").any(0))[[0, -1]]
+    filled = [i for i in range(usual if separator else len(head.T)) if (cells[:, i] != "").any()]
+    first, last = 0 if separator else filled[0], filled[-1]
     names = [f"column {i - first + 1}" if first <= i <= last else "" for i in range(len(head.T))]
     notes = [f"The header is {places.name} {places[start - 1]}; the rest above was skipped."]
     notes *= start > 1
@@ -94,10 +96,13 @@ def _header_position(head: np.ndarray, target: str) -> int:
 
 def _is_data(names: list[str], below: np.ndarray, label: int, target: str) -> bool:
     """Whether the supposed header is the first row of a file that has none."""
-    if ["0", "1", "2"] in (names[:3], names[1:4]):  # the names that pandas gives by default
-        return False
-    like = list(like_data(names, below[(below[:, : len(names)] != names).any(axis=1)]))
-    return like[label] and (match(target, names) is None or 2 * sum(like) > len(like))
+    below = below[(below[:, : len(names)] != names).any(axis=1)]
+    like, numbers = list(like_data(names, below)), [int(n) for n in names if n.isdecimal()]
+    are_numbered = len(numbers) > 1 and set(np.diff(numbers)) == {1}  # by pandas, or as years
+    if match(target, names) is None:
+        return like[label] and not (are_numbered and len(numbers) > 2)
+    is_class = names[label] in below[:, label] and not are_numbered
+    return is_class and (is_value(target) or (all(like) and len(like) > 2))
 
 
 def _has_row_names(cells: np.ndarray, first_name: str, label: int, separator: str) -> bool:
@@ -107,10 +112,13 @@ def _has_row_names(cells: np.ndarray, first_name: str, label: int, separator: st
     if any(cells[:, -1]):
         return True
     # The last column is empty, or else the rows end in a separator that the header lacks.
-    may_be = 1 < len(set(cells[:, label + 1])) < len(cells) and not _KEY.fullmatch(first_name)
-    if may_be and separator not in "\t " and not is_value(firsts[0]):
-        raise ValueError(
-            "Its rows have one cell more than the header. If the first is a row name, put "
-            f"{separator!r} before the header; if not, put one after it."
-        )
-    return may_be and separator in "\t "
+    if _KEY.fullmatch(first_name) or not 2 < 2 * len(set(cells[:, label + 1])) < len(cells) + 2:
+        return False
+    if separator in "\t " and all(name.endswith(str(i)) for i, name in enumerate(firsts, start=1)):
+        return True
+    if is_value(firsts[0]):
+        return False
+    raise ValueError(
+        "Its rows have one cell more than the header. If the first is a row name, put "
+        f"{separator!r} before the header; if not, put one after it."
+    )

@@ -68,6 +68,8 @@ def read_delimited(lines: list[str], target: str, header: bool, separator: str |
     separator = _SEPARATOR_NAMES.get(separator, separator)
     if len(separator) != 1 or separator in '"\r\n':
         raise ValueError(f"--separator must be one character, or 'tab', but is {separator!r}.")
+    if not separator.isascii():  # pandas needs one byte
+        lines[:], separator = [line.replace(separator, "\t") for line in lines], "\t"
     is_empty = re.compile(rf'(""|[\s{re.escape(separator)}])*+').fullmatch
     places = pd.Index(np.flatnonzero([not is_empty(line) for line in lines]) + 1, name="line")
     lines[:] = [lines[place - 1] for place in places.tolist()]
