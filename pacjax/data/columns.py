@@ -6,7 +6,7 @@ cell is then read by itself. The other rows can stop the reading, but not steer 
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,7 +59,7 @@ def is_measured(values: np.ndarray, num_filled: int) -> bool:
 
 def _own_rule(cells: Any) -> Rule | None:
     """With the conventions that read the most cells."""
-    filled = cells[~is_among(cells, NO_VALUE)]
+    filled = cells.array[~is_among(cells, NO_VALUE)]
     for kind, both in CONVENTIONS.items():
         readings = [Rule(kind, (convention,)).read(filled) for convention in both]
         if is_measured(np.fmax(*readings), len(filled)):
@@ -68,9 +68,7 @@ def _own_rule(cells: Any) -> Rule | None:
     return None
 
 
-def judge(
-    columns: Mapping[str, Any], decimal: str | None = None, habit: str = "."
-) -> dict[str, Rule | None]:
+def judge(columns: Any, decimal: str | None = None, habit: str = ".") -> dict[str, Rule | None]:
     """A rule for each column, or None for text.
 
     The user's ``decimal`` comes first, then what the column shows, then what the others agree on.
@@ -87,17 +85,20 @@ def judge(
     return rules
 
 
-def find_doubt(cells: np.ndarray, rule: Rule, values: np.ndarray) -> tuple[Any, str] | None:
-    """The first cell whose value under the rule is a guess, and why."""
+def find_doubt(column: pd.Series, rule: Rule, values: np.ndarray) -> str | None:
+    """Words on the first cell whose value under the rule is a guess, or of no use."""
+    kind, cells = rule.kind, column.to_numpy()
+    for row in np.flatnonzero(np.isinf(values)):
+        return f"{holds(column, row)}, which is not finite. Correct the cell, or leave it empty."
     is_text = pd.api.types.infer_dtype(cells, skipna=False) == "string"
-    words = cells.tolist() if is_text else map(str, cells) if cells.dtype == object else ()
-    kind, text = rule.kind, "\n".join(["", *words])
-    if len(signs := sorted((sign for sign in CURRENCIES if sign in text), key=text.find)) > 1:
-        holder = each(lambda cell: signs[1] in str(cell), cells, False).argmax()
-        return holder, f"so it mixes {signs[0]} and {signs[1]}. Use one."
+    text = "\n".join(
+        ["", *(cells.tolist() if is_text else map(str, cells) if cells.dtype == object else ())]
+    )
+    if len(signs := [sign for sign in CURRENCIES if sign in text]) > 1:
+        return f"Column {column.name!r} mixes {' and '.join(signs)}. Use one."
     for row in np.flatnonzero(values >= _TOO_LATE) if kind == "date" else ():
         if not re.search(r"\d{4}", str(cells[row])):
-            return row, "whose two-digit year may be of either century. Write all four digits."
+            return f"{holds(column, row)}, whose two-digit year is unclear. Write all four digits."
     if not (re.search(r"\n\s*\d\d?[-/]", text) if kind == "date" else "." in text or "," in text):
         return None
     own, other = sorted(CONVENTIONS[kind], key=rule.conventions[0].__ne__)
@@ -108,15 +109,23 @@ def find_doubt(cells: np.ndarray, rule: Rule, values: np.ndarray) -> tuple[Any, 
     if for_other.any() and (for_own.any() or not is_open):
         why = f"is not written like the other {kind}s"
         why = why if is_open or kind == "date" else f"does not fit --decimal {own} or {why}"
-        return rows[for_other][0], f"which {why}. {_REMEDIES[kind]}"
+        return f"{holds(column, rows[for_other][0])}, which {why}. {_REMEDIES[kind]}"
     for row in np.flatnonzero((first < second) | (first > second))[:1]:
         is_usual = own == "." and "." in str(cells[row])
         if for_other.any() or not (rule.is_shown or for_own.any() or is_usual):
             both = np.sort([first[row], second[row]])
             texts = map(tidy, both.astype("M8[us]").astype("M8[D]") if kind == "date" else both)
-            why = "The rows set aside for the prior do not show which"
-            return row, f"which could be {' or '.join(texts)}. {why}. {_REMEDIES[kind]}"
+            why = f"{' or '.join(texts)}. The rows set aside for the prior do not show which"
+            return f"{holds(column, row)}, which could be {why}. {_REMEDIES[kind]}"
     return None
+
+
+def holds(column: pd.Series, row: Any) -> str:
+    """A file's index is named for what it counts."""
+    unit = f"at {column.index.name}" if column.index.name in ("line", "row", "index") else "in row"
+    return (
+        f"Column {column.name!r} holds {tidy(column.iloc[row])[:60]!r} {unit} {column.index[row]}"
+    )
 
 
 def listed(names: Iterable[object]) -> str:

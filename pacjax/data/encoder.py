@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 
 from pacjax.data.cells import each, is_among, number
-from pacjax.data.columns import CONVENTIONS, Rule, check_distinct, find_doubt, judge, listed
+from pacjax.data.columns import CONVENTIONS, Rule, check_distinct, find_doubt, holds, judge, listed
 
 MAX_CATEGORIES = 30
 MAX_DEVIATIONS = 10.0
@@ -54,9 +54,12 @@ class _Scaled:
     def encode(self, cells: pd.Series, out: np.ndarray) -> None:
         values = Rule(self.kind, self.conventions).read(cells) / _UNITS[self.kind]
         missing = np.isnan(values)
-        _refuse(cells, np.isinf(values), self.name, "a finite number")
+        wrong = np.isinf(values)
         if not self.text_is_missing:
-            _refuse(cells[missing], ~is_among(cells[missing], {""}), self.name, f"a {self.kind}")
+            wrong[missing] = ~is_among(cells[missing], {""})
+        if wrong.any():
+            words = f"{holds(cells, wrong.argmax())}, where a finite {self.kind} is needed"
+            raise ValueError(f"{words}. Correct the cell, or leave it empty to have it imputed.")
         with np.errstate(over="ignore"):  # an overflow is clipped like any other outlier
             scaled = np.clip((values - self.center) / self.scale, -self.limit, self.limit)
         out[:, 0] = np.where(missing, 0.0, scaled)
@@ -97,7 +100,7 @@ class Encoder:
         is_large = num_rows * len(self.feature_names) > _MOST_IN_FLOAT64
         return dataclasses.replace(self, in_float32=is_large)
 
-    def transform(self, frame: pd.DataFrame) -> np.ndarray:
+    def transform(self, frame: pd.DataFrame, rows: Any = slice(None)) -> np.ndarray:
         """Return finite features, shape (rows, features). Columns are matched by name."""
         given = _by_name(frame)
         if absent := [column.name for column in self.columns if column.name not in given]:
@@ -106,10 +109,10 @@ class Encoder:
                 f"Its columns are {listed(given)}. Add or rename them."
             )
         dtype, start = np.float32 if self.in_float32 else np.float64, 0
-        matrix = np.zeros((len(frame), len(self.feature_names)), dtype)
+        matrix = np.zeros((len(frame.index[rows]), len(self.feature_names)), dtype)
         for column in self.columns:
             block = matrix[:, start : (start := start + len(column.feature_names))]
-            column.encode(given[column.name], block)
+            column.encode(given[column.name].iloc[rows], block)
         return matrix
 
     def to_dict(self) -> dict[str, Any]:
@@ -161,12 +164,12 @@ def _fit_column(name: str, cells: pd.Series, rule: Rule | None) -> _Fit:
     if rule is None:
         return _fit_categories(name, cells)
     values = rule.read(cells)
-    _refuse(cells, np.isinf(values), name, "a finite number")
     has_text = np.isnan(values[~blank]).any() or any(isinstance(c, str) for c in cells[~blank])
-    if has_text and (doubt := find_doubt(cells.to_numpy(object), rule, values)):
+    if doubt := find_doubt(cells, rule, values):
+        if np.isinf(values).any():
+            raise ValueError(doubt)
         column, note = _fit_categories(name, cells)
-        why = f"holds {cells.iloc[doubt[0]]!r}, {doubt[1].partition('. ')[0]}"
-        return column, f"{why}, so it {note or 'is read as categories'}. Convert it to {rule.kind}s"
+        return column, f"{note or 'is read as categories'}. {doubt.partition('. ')[0]}"
     known = values[~np.isnan(values)] / _UNITS[rule.kind]
     if rule.kind == "number" and (known == np.round(known)).all():
         if _ID_WORD.search(name):
@@ -237,13 +240,4 @@ def _category(cell: Any) -> str:
 
 def _by_name(frame: pd.DataFrame) -> dict[str, pd.Series]:
     check_distinct(map(str, frame.columns))
-    return {str(name): cells for name, cells in frame.items()}
-
-
-def _refuse(cells: pd.Series, wrong: np.ndarray, name: str, needed: str) -> None:
-    if wrong.any():
-        first = int(wrong.argmax())
-        raise ValueError(
-            f"Column {name!r} holds '{cells.iloc[first]}' in row {cells.index[first]}, where "
-            f"{needed} is needed. Correct the cell, or leave it empty to have it imputed."
-        )
+    return {str(name): cells.rename(str(name)) for name, cells in frame.items()}

@@ -248,8 +248,8 @@ def make_study(
 
     def part(rows: np.ndarray) -> Rows:
         """Each is encoded by itself, so that a large matrix is held only once."""
-        inputs = take_rows(x, rows) if size else x
-        return _label(encoder.transform(inputs) if encoder else inputs, labels[rows], known)
+        inputs = encoder.transform(x, rows) if encoder else x[rows] if size else x
+        return _label(inputs, labels[rows], known)
 
     rows, reference = part(certified), part(aside) if size else None
     features = Features(rows.x.shape[1:], encoder, layout)

@@ -13,8 +13,8 @@ import pacjax
 from pacjax.cli import _priors, main
 from pacjax.cli._arguments import PRIOR_NAMES
 from pacjax.cli._messages import with_flags
-from pacjax.data import readers
 from pacjax.data.encoder import fit_encoder
+from pacjax.data.readers import _features
 
 QUICK = "t.csv --target label --effort 0.1"
 
@@ -109,14 +109,14 @@ def test_holdout_rows_are_random_and_not_certified(run):
 @pytest.mark.parametrize("more", ["", "--holdout 0.25 --seed 2", "--prior-fraction 0.4"])
 @pytest.mark.slow
 def test_the_rows_that_type_the_columns_are_not_certified(run, more, monkeypatch):
-    seen, make = [], readers.make_table
-    monkeypatch.setattr(readers, "make_table", lambda *args: seen.append(args[2]) or make(*args))
+    seen, judge = [], _features.judge
+    monkeypatch.setattr(_features, "judge", lambda x, *rest: seen.append(x) or judge(x, *rest))
     monkeypatch.setattr(
         "pacjax.data.study.fit_encoder",
         lambda x: seen.append(x["ID"].to_numpy()) or fit_encoder(x),
     )
     assert run(f"analyze {QUICK} --prior rbf {more}")[0] == 0
-    np.testing.assert_array_equal(*seen)
+    np.testing.assert_array_equal(seen[0]["ID"].astype(int), seen[-1])
 
 
 def test_npz_arrays_are_used_as_they_are(run):

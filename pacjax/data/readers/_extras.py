@@ -28,26 +28,24 @@ def like_data(row: Iterable[str], below: np.ndarray) -> Iterator[bool]:
 def find_extras(cells: np.ndarray, sizes: np.ndarray, names: list[str], label: int) -> dict:
     """The position of each, and what it is."""
     codes, labels = pd.factorize(each(tidy, cells[:, label], "", object))
-    odd = is_suspect(codes)
+    odd, repeats = is_suspect(codes), np.flatnonzero((labels == names[label])[codes])
     unlabelled = (labels == "")[codes] | (odd & is_among(labels, NO_VALUE)[codes])
     odd = unlabelled | (odd & (odd.mean() < 0.5))  # where most are, the labels say nothing
-    rows = np.arange(len(cells))
-    repeats = rows[(labels == names[label])[codes]]
     for column, name in zip(cells.T, names, strict=False):
         repeats = repeats[each(tidy, column[repeats], "", object) == name]
-    rows = np.delete(rows, repeats)
+    rows = np.delete(np.arange(len(cells)), repeats)
     head = each(tidy, cells[rows[:_EDGE]], "", object)
     start = _num_headers(head, odd[rows], unlabelled[rows], label)
-    stop = _first_footer(cells, rows[start:], odd, label, sizes >= len(names), len(names)) + start
+    # One cell is no row of data, unless it is a usual label or the table is that narrow.
+    is_data = (sizes >= len(names)) & ((len(names) <= 2) | ~odd)
+    stop = start + _first_footer(cells, rows[start:], odd, is_data)
     extras = dict.fromkeys([*repeats, *rows[:start]], "units or another header")
     extras |= dict.fromkeys(rows[stop:], "a footer")
     # A total has no label, or one that sums those since the last total.
-    rows = rows[start:stop]
+    rows, named = rows[start:stop], np.zeros(stop - start, bool)
     values = Rule("number", CONVENTIONS["number"]).read(labels)[codes[rows]]
-    named = np.zeros(len(rows), bool)
-    for place in [i for i, cell in enumerate(head[start:][:1].flat) if cell and not is_value(cell)][
-        :3
-    ]:
+    words = [i for i, cell in enumerate(head[start:][:1].flat) if cell and not is_value(cell)]
+    for place in words[:3]:
         named |= each(lambda cell: bool(_SUBTOTAL.search(str(cell))), cells[rows, place], False)
     named[-1:] |= values[-1:] > 2 * np.nanmax(values[:-1], initial=1)  # it may have no name
     sums = np.diff(np.nancumsum(np.where(named, 0, values))[named], prepend=0)
@@ -66,14 +64,7 @@ def _num_headers(head: np.ndarray, odd: np.ndarray, unlabelled: np.ndarray, labe
     return int(any(len(column) and all(map(is_value, column)) for column in below))
 
 
-def _first_footer(
-    cells: np.ndarray,
-    rows: np.ndarray,
-    odd: np.ndarray,
-    label: int,
-    is_full: np.ndarray,
-    width: int,
-) -> int:
+def _first_footer(cells: np.ndarray, rows: np.ndarray, odd: np.ndarray, is_data: np.ndarray) -> int:
     """The first remark or summary after which no row is plainly data."""
     stop, was_statistic = len(rows), False
     for position in range(len(rows) - 1, max(0, len(rows) - _EDGE), -1):
@@ -84,8 +75,7 @@ def _first_footer(
             is_named = _TOTAL.fullmatch(word) or (is_statistic and (odd[row] or was_statistic))
             is_footer = bool(is_named) and all(is_value(c) or c.lower() in NO_VALUE for c in others)
         else:
-            has_label = is_full[row] and (width <= 2 or (place == label and not odd[row]))
-            is_footer = bool(_TOTAL.fullmatch(word)) or not (has_label or is_value(word))
+            is_footer = bool(_TOTAL.fullmatch(word)) or not (is_data[row] or is_value(word))
         if is_footer and (odd[row] or cells[row, place] not in cells[rows[:position], place]):
             stop = position
         elif not (odd[row] or is_statistic):

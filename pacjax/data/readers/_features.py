@@ -1,6 +1,5 @@
 """Read a file's features by the rules of `columns`, and stop at whatever those leave in doubt."""
 
-from collections.abc import Set
 from typing import Any
 
 import numpy as np
@@ -8,79 +7,78 @@ import pandas as pd
 
 from pacjax.data.arrays import evenly_spaced
 from pacjax.data.cells import MISSING, NO_VALUE, each, is_among, tidy
-from pacjax.data.columns import Rule, find_doubt, is_measured, judge, listed
+from pacjax.data.columns import Rule, find_doubt, holds, is_measured, judge, listed
 from pacjax.data.readers._names import fold, match
-from pacjax.data.readers._records import Source, Table
+from pacjax.data.readers._records import Request
 
 _SAMPLE_SIZE = 500
 
 
-def make_table(
-    source: Source, y: Any, aside: Any, decimal: str | None, kept: Set[str], like: Table | None
-) -> Table:
-    notes, mixed, columns = source.notes, set(), dict[str, Any]()
-    names = [name for name in source.columns if name != source.label]
-    if like:
-        spare = [name for name in names if name not in like.rules]
-        found = {name: name if name in names else match(name, spare) or "" for name in like.rules}
-    else:  # ready priors go by the number of columns, so no certified row may add one
-        unnamed = [name for name in names if name.startswith("Unnamed: ")]
-        blank = [name for name in unnamed if is_among(source.columns[name][aside], {""}).all()]
-        found = {name: name for name in names if name not in blank}
-    if absent := [name for name, own in found.items() if not own]:
-        raise ValueError(
-            f"It lacks columns that the training table has: {listed(absent)}. "
-            f"Its columns are {listed(names)}. Add or rename them."
-        )
-    if extra := sorted(set(names).difference(found.values())):
-        notes.append(f"Skipped {listed(extra)}, which the rows set aside for the prior lack.")
+def make_features(cells: pd.DataFrame, request: Request) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """And the rule of each."""
+    like, notes = request.like, request.notes
     # Where the decimal mark is a comma, spreadsheets separate cells by semicolons.
-    habit, sample = ".,"[source.separator == ";"], evenly_spaced(len(y), min(len(y), _SAMPLE_SIZE))
-    rows = sample if like else aside
-    rules = judge({name: source.columns[own][rows] for name, own in found.items()}, decimal, habit)
-    for name, own in found.items():
-        cells, rule = source.columns[own], rules[name]
-        if like and not (rule and rule.is_shown and rule.kind == (like.rules[name] or [""])[0]):
-            rules[name] = rule = like.rules[name]
-        # A column that is text on the rows set aside may yet be numbers with a stray word.
-        if checked := rule or (not like and judge({name: cells[sample]}, decimal, habit)[name]):
-            values, strays = _read(source, own, checked, bool(like and name not in like.mixed))
-        if rule:
-            columns[name] = values.astype("M8[us]") if rule.kind == "date" else values
-            if len(strays):
-                why = f"The rows set aside hold {rule.kind}s, so its other cells count as missing."
-                notes.append(f"{source.holds(own, strays[0])}. {why}")
-                mixed.add(name)
-            continue
-        columns[name] = pd.Series(each(_text, cells, np.nan, object, MISSING - kept), dtype=object)
-        # New categories are often old ones, spelled or encoded another way.
-        if like and 0 < 2 * len(seen := set(map(fold, like.x[name].dropna().unique()))) <= len(
-            like.y
-        ):
-            new = [c for c in columns[name].dropna().unique() if fold(c) not in seen]
-            notes += [f"Column {name!r} has values new to the test file: {listed(new)}."] * bool(
-                new
+    marks = request.decimal, "," if request.separator == ";" else "."
+    sample = evenly_spaced(len(cells), min(len(cells), _SAMPLE_SIZE))
+    aside = sample if like else request.set_aside(len(cells))
+    cells, columns = _wanted(cells, aside, request), dict[str, Any]()
+    rules, kept = judge(cells.iloc[aside], *marks), set(map(str.lower, request.not_missing)) - {""}
+    for name, column in cells.items():
+        own = rules[name]
+        if like:  # a test file may show another convention, but not another kind
+            known = like.rules[name]
+            rules[name] = (
+                own if own and known and own.is_shown and own.kind == known.kind else known
             )
-    if not decimal and Rule("number", (",",)) in rules.values():
+        if rule := rules[name]:
+            columns[name] = _read(column, rule, request)
+            continue
+        if not like and (rule := judge({name: column.iloc[sample]}, *marks)[name]):
+            _read(column, rule, Request(""))  # numbers after all, perhaps with a stray word
+        columns[name] = pd.Series(each(_text, column, np.nan, object, MISSING - kept), dtype=object)
+        seen = set(map(fold, like.x[name].dropna().unique())) if like else set()
+        # New categories are often old ones, spelled or encoded another way.
+        if like and 0 < 2 * len(seen) <= len(like.y):
+            new = listed(cell for cell in columns[name].dropna().unique() if fold(cell) not in seen)
+            notes += [f"Column {name!r} has values new to the test file: {new}."] * bool(new)
+    if not request.decimal and Rule("number", (",",)) in rules.values():
         notes.append("Commas in numbers were read as decimal marks.")
-    return Table(pd.DataFrame(columns, copy=False), y, tuple(notes), source.places, rules, mixed)
+    return pd.DataFrame(columns, copy=False), rules
 
 
-def _text(cell: Any, missing: Set[str]) -> Any:
+def _wanted(cells: pd.DataFrame, aside: np.ndarray, request: Request) -> pd.DataFrame:
+    """Ready priors go by the number of columns, so no certified row may add one."""
+    if request.like:
+        spare = [name for name in cells if name not in request.like.x]
+        found = {name: name if name in cells else match(name, spare) for name in request.like.x}
+    else:
+        unnamed = cells.filter(regex="^Unnamed: ").iloc[aside]
+        found = {
+            name: name
+            for name in cells.columns.drop(unnamed.columns[is_among(unnamed, {""}).all(0)])
+        }
+    if absent := listed(name for name, own in found.items() if not own):
+        raise ValueError(f"It lacks columns of the training table: {absent}. Add or rename them.")
+    if extra := listed(cells.columns.difference(list(found.values()))):
+        request.notes.append(f"Skipped {extra}, which the rows set aside for the prior lack.")
+    return cells[list(found.values())].set_axis(list(found), axis=1)
+
+
+def _text(cell: Any, missing: set[str]) -> Any:
     return np.nan if (text := tidy(cell)).lower() in missing else text
 
 
-def _read(source: Source, name: str, rule: Rule, is_strict: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The values, and the rows whose stray cells count as missing."""
-    values = rule.read(cells := source.columns[name])
+def _read(column: pd.Series, rule: Rule, request: Request) -> np.ndarray:
+    values, like = rule.read(column), request.like
+    if doubt := find_doubt(column, rule, values):
+        raise ValueError(doubt)
     unread = np.flatnonzero(np.isnan(values))
-    strays = unread[~is_among(cells[unread], NO_VALUE)]
-    doubt = find_doubt(cells, rule, values)
-    if np.isinf(values).any():
-        doubt = int(np.isinf(values).argmax()), "which is not finite. Correct the cell."
-    elif len(strays) and (is_strict or is_measured(values, len(cells) - len(unread) + len(strays))):
-        where = "the training table has" if is_strict else "the column otherwise holds"
-        doubt = doubt or (strays[0], f"but {where} {rule.kind}s. Correct the cell, or empty it.")
-    if doubt:
-        raise ValueError(f"{source.holds(name, doubt[0])}, {doubt[1]}")
-    return values, strays
+    if len(strays := unread[~is_among(column.iloc[unread], NO_VALUE)]):
+        where = "the training table has" if like else "the column otherwise holds"
+        words = f"{holds(column, strays[0])}, but {where} {rule.kind}s"
+        is_strict = like and column.name not in like.mixed
+        if is_strict or is_measured(values, len(values) - len(unread) + len(strays)):
+            raise ValueError(f"{words}. Correct the cell, or leave it empty.")
+        request.mixed.add(column.name)
+        request.notes.append(f"{words} on the rows set aside, so its other cells count as missing.")
+    return values.astype("M8[us]") if rule.kind == "date" else values

@@ -5,12 +5,13 @@ import statistics
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from pacjax.data.cells import each, is_value, tidy
 from pacjax.data.columns import check_distinct
 from pacjax.data.readers._extras import find_extras, like_data
 from pacjax.data.readers._names import find, fold, match
-from pacjax.data.readers._records import Source
+from pacjax.data.readers._records import Request
 
 HEAD = 100  # the header is looked for among this many rows
 _NO_HEADER = " The table needs a header row, or --no-header with --target first, last or a number."
@@ -23,10 +24,9 @@ def mentions(rows: Any, target: str) -> bool:
     return not target.isdecimal() and fold(target) in map(fold, cells)
 
 
-def arrange(
-    cells: Any, places: Any, sizes: Any, target: str, header: bool, separator: str | None = None
-) -> Source:
+def arrange(cells: np.ndarray, places: pd.Index, sizes: np.ndarray, request: Request) -> tuple:
     """Of rows that are not empty, with ``sizes`` cells. A sheet's have no separator."""
+    target, header, separator = request.target, request.header, request.separator
     head = each(tidy, cells[:HEAD], "", object)
     start = _header_position(head, target) + 1 if header and len(cells) else 0
     if start == len(cells):
@@ -35,8 +35,8 @@ def arrange(
     filled = [i for i in range(usual if separator else len(head.T)) if (cells[:, i] != "").any()]
     first, last = 0 if separator else filled[0], filled[-1]
     names = [f"column {i - first + 1}" if first <= i <= last else "" for i in range(len(head.T))]
-    notes = [f"The header is {places.name} {places[start - 1]}; the rest above was skipped."]
-    notes *= start > 1
+    notes = request.notes
+    notes += [f"Skipped what is above the header, {places.name} {places[start - 1]}."] * (start > 1)
     if header:
         names, width = head[start - 1].tolist(), sizes[start - 1]
         last = np.flatnonzero(head[start - 1] != "")[-1]
@@ -45,11 +45,8 @@ def arrange(
     check_distinct(filter(None, names), _NO_HEADER)
     label = first + find(target, names[first : last + 1], advice=_NO_HEADER)
     cells, places, sizes, head = (part[start:] for part in (cells, places, sizes, head))
-    if (
-        separator
-        and usual == width + 1
-        and _has_row_names(cells[sizes == usual, :usual], names[0], label, separator)
-    ):
+    is_longer = separator and usual == width + 1
+    if is_longer and _has_row_names(cells[sizes == usual, :usual], names[0], label, separator):
         cells, head, sizes, usual = cells[:, 1:], head[:, 1:], sizes - 1, width
         notes.append("Skipped each row's first cell, a row name as R writes it.")
     if header and _is_data(names[: last + 1], head, label, target):
@@ -73,7 +70,8 @@ def arrange(
     names = [name or f"Unnamed: {place}" for place, name in enumerate(names)]
     check_distinct(names[place] for place in used)
     columns = {names[place]: cells[rows, place] for place in sorted({*used, label})}
-    return Source(columns, names[label], places[rows], notes, separator)
+    frame = pd.DataFrame(columns, places[rows], dtype=object, copy=False)
+    return frame, frame.pop(names[label])
 
 
 def _header_position(head: np.ndarray, target: str) -> int:
@@ -105,7 +103,7 @@ def _is_data(names: list[str], below: np.ndarray, label: int, target: str) -> bo
     return is_class and (is_value(target) or (all(like) and len(like) > 2))
 
 
-def _has_row_names(cells: np.ndarray, first_name: str, label: int, separator: str) -> bool:
+def _has_row_names(cells: np.ndarray, first_name: str, label: int, separator: Any) -> bool:
     """Whether rows are one cell longer than the header because R wrote them."""
     if len(set(firsts := cells[:, 0])) < len(firsts) or any(map(_NO_ROW_NAME.fullmatch, firsts)):
         return False

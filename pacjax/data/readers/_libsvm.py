@@ -1,13 +1,12 @@
 """The LIBSVM format: on each line a label, then index:value for the features that are not 0."""
 
 import re
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pacjax.data.readers._limits import check_shape
-from pacjax.data.readers._records import Source
+from pacjax.data.readers._records import Request
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _LINE = re.compile(rf"\s*({_NUMBER})(?:\s+qid:\d+)?((?:\s+\d{{1,9}}:{_NUMBER})*+)\s*(?:#.*)?")
@@ -18,8 +17,8 @@ def is_libsvm(lines: list[str]) -> bool:
     return 2 * head.count(None) < len(head) and any(found and found[2] for found in head)
 
 
-def read_libsvm(lines: list[str], set_aside: Any, known: list[str] | None) -> Source:
-    """The columns are the ``known`` ones, or else go as far as the rows set aside do."""
+def read_libsvm(lines: list[str], request: Request) -> tuple[pd.DataFrame, pd.Series]:
+    """The columns are the training table's, or else go as far as the rows set aside do."""
     labels, rows = {}, []
     for place, line in enumerate(lines, start=1):
         if found := _LINE.fullmatch(line):
@@ -27,15 +26,17 @@ def read_libsvm(lines: list[str], set_aside: Any, known: list[str] | None) -> So
             rows.append(np.array(found[2].replace(":", " ").split(), float).reshape(-1, 2).T)
         if len(set(rows[-1][0])) < len(rows[-1][0]) if found else line.partition("#")[0].strip():
             raise ValueError(f"Line {place} needs a label, then index:value with each index once.")
-    seen = np.concatenate([rows[row][0] for row in set_aside(len(rows))] + [[1]]).astype(int)
-    check_shape(len(rows), seen.max())
-    names = known or [f"column {index}" for index in range(seen.min(), seen.max() + 1)]
+    seen = np.concatenate([rows[row][0] for row in request.set_aside(len(rows))] + [[1]])
+    check_shape(len(rows), last := int(seen.max()))
+    names = [f"column {index}" for index in range(int(seen.min()), last + 1)]
+    names = list(request.like.rules) if request.like else names
     indices, values = np.concatenate(rows, axis=1)
     codes, distinct = pd.factorize(indices)
     places = pd.Index(names).get_indexer([f"column {index:.0f}" for index in distinct])[codes]
     matrix = np.zeros((len(names) + 1, len(rows)))  # its last row takes those without a column
     matrix[places, np.repeat(np.arange(len(rows)), [row.shape[1] for row in rows])] = values
-    notes = ["Read as LIBSVM, whose labels come first."]
-    notes += [f"Skipped features past {names[-1]!r}, which no row set aside has."] * (-1 in places)
-    cells = dict(zip(names, matrix, strict=False)) | {"label": np.array([*labels.values()], object)}
-    return Source(cells, "label", pd.Index(list(labels), name="line"), notes)
+    request.notes.append("Read as LIBSVM, whose labels come first.")
+    if -1 in places:
+        request.notes.append(f"Skipped features past {names[-1]!r}, which no row set aside has.")
+    y = pd.Series(labels, name="label").rename_axis("line")
+    return pd.DataFrame(matrix[:-1].T, y.index, names), y

@@ -1,33 +1,36 @@
-"""What the stages of the reader hand to each other."""
+"""What the reader is asked, and what it answers."""
 
+import dataclasses
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from pacjax.data.cells import tidy
 from pacjax.data.columns import Rule
-
-
-class Source(NamedTuple):
-    """Columns of equal length. A cell that is no text was stored so, and follows no convention."""
-
-    columns: dict[str, np.ndarray]
-    label: str
-    places: pd.Index  # where each row is in the file; its name is "line", "row" or "index"
-    notes: list[str]
-    separator: str | None = None
-    array: np.ndarray | None = None  # features that have no names
-
-    def holds(self, name: str, row: Any) -> str:
-        cell = tidy(self.columns[name][row])[:60]
-        return f"Column {name!r} holds {cell!r} at {self.places.name} {self.places[row]}"
 
 
 class Table(NamedTuple):
     x: Any
     y: np.ndarray
     notes: tuple[str, ...]  # on whatever was skipped or decided
-    places: pd.Index
+    places: pd.Index  # where each row is in the file; its name is "line", "row" or "index"
     rules: dict[str, Rule | None]
     mixed: set[str]  # the columns whose stray cells count as missing
+
+
+@dataclasses.dataclass
+class Request:
+    """Options left at None are worked out, and those that a format has no use for are ignored."""
+
+    target: str
+    header: bool = True
+    separator: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    not_missing: Collection[str] = ()
+    like: Table | None = None  # the training table, whose columns and labels this one gets
+    set_aside: Callable[[int], np.ndarray] = np.arange  # of so many rows, those that may type it
+    notes: list[str] = dataclasses.field(default_factory=list)
+    mixed: set[str] = dataclasses.field(default_factory=set)

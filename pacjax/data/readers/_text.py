@@ -16,7 +16,8 @@ from pandas.io.common import get_handle
 
 from pacjax.data.readers import _limits
 from pacjax.data.readers._layout import HEAD, arrange, mentions
-from pacjax.data.readers._records import Source
+from pacjax.data.readers._libsvm import is_libsvm, read_libsvm
+from pacjax.data.readers._records import Request
 
 _SEPARATORS = ",;\t| "
 _SEPARATOR_NAMES = {"tab": "\t", r"\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
@@ -28,7 +29,14 @@ _OPEN_QUOTE = (
 )
 
 
-def read_lines(path: Path, encoding: str | None, notes: list[str]) -> list[str]:
+def read_text(path: Path, request: Request) -> tuple:
+    lines = _lines(path, request.encoding, request.notes)
+    if is_libsvm(lines):
+        return read_libsvm(lines, request)
+    return arrange(*_split(lines, request), request)
+
+
+def _lines(path: Path, encoding: str | None, notes: list[str]) -> list[str]:
     with get_handle(path, "rb", compression="infer", is_text=False) as unpacked:
         data = unpacked.handle.read(int(_limits.MAX_MEGABYTES * 1e6) + 1)
     _limits.check_bytes(len(data))
@@ -60,12 +68,14 @@ def _fit(rows: list[list[str]], target: str) -> tuple[bool, float]:
     return mentions(rows, target), whole / width / len(rows)
 
 
-def read_delimited(lines: list[str], target: str, header: bool, separator: str | None) -> Source:
+def _split(lines: list[str], request: Request) -> tuple[np.ndarray, pd.Index, np.ndarray]:
+    """Cells, and each row's line and size. It uses up ``lines``, and sets the separator."""
+    target, separator = request.target, request.separator
     if hint := re.fullmatch(r'"?sep=(.)"? *', lines[0]):  # Excel's
         separator, lines[0] = separator or hint[1], ""
     start = [*itertools.islice((line for line in lines if line.strip(_SEPARATORS)), HEAD)]
     separator = separator or max(_SEPARATORS, key=lambda mark: _fit(_head(start, mark), target))
-    separator = _SEPARATOR_NAMES.get(separator, separator)
+    request.separator = separator = _SEPARATOR_NAMES.get(separator, separator)
     if len(separator) != 1 or separator in '"\r\n':
         raise ValueError(f"--separator must be one character, or 'tab', but is {separator!r}.")
     if not separator.isascii():  # pandas needs one byte
@@ -96,4 +106,4 @@ def read_delimited(lines: list[str], target: str, header: bool, separator: str |
             cells[row] = [cell.replace(ending, "\n") for cell in cells[row]]
     is_end = cells == _END
     cells[is_end], sizes = "", np.where(is_end.any(axis=1), is_end.argmax(axis=1), width)
-    return arrange(cells, places, sizes, target, header, separator)
+    return cells, places, sizes

@@ -18,14 +18,15 @@ from pacjax.data.columns import listed
 from pacjax.data.readers import _limits
 from pacjax.data.readers._layout import HEAD, arrange, mentions
 from pacjax.data.readers._names import find
-from pacjax.data.readers._records import Source
+from pacjax.data.readers._records import Request
 
 # openpyxl's quick mode shows neither of these, and takes a minute to find that a sheet is too big.
 _MERGED = re.compile(rb'mergeCell ref="(\w+):(\w+)"')
 _FORMULA = re.compile(rb'<c r="([A-Z]+)(\d+)"([^>]*)><f[^>]*?(?:/>|>[^<]*</f>)(?:<v>([^<]*))?')
 
 
-def read_workbook(path: Path, target: str, header: bool, sheet: str | None) -> Source:
+def read_workbook(path: Path, request: Request) -> tuple[pd.DataFrame, pd.Series]:
+    target, sheet, request.separator = request.target, request.sheet, None
     _limits.check_archive(path)
     with warnings.catch_warnings(), path.open("rb") as file:
         warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions
@@ -54,16 +55,17 @@ def read_workbook(path: Path, target: str, header: bool, sheet: str | None) -> S
         (top, left), (bottom, _) = (coordinate_to_tuple(corner.decode()) for corner in corners)
         if left <= len(rows.get(top, ())):
             cells[places.slice_indexer(top, bottom), left - 1] = rows[top][left - 1]
-    source, formulas = arrange(cells, places, sizes, target, header), _FORMULA.findall(xml)
+    request.notes += [f"Read sheet {page.title!r}."] * (len(every) > 1)
+    (x, labels), formulas = arrange(cells, places, sizes, request), _FORMULA.findall(xml)
     # Programs that write formulas without computing them save no value, or 0 for all.
     all_zero = len(formulas) > 1 and all(value == b"0" for *_, value in formulas)
     for column, row, kind, value in formulas:
-        if (all_zero or not (value or b'"str"' in kind)) and int(row) in source.places:
+        if (all_zero or not (value or b'"str"' in kind)) and int(row) in x.index:
             raise ValueError(
                 f"Its formulas have no saved values, as in {(column + row).decode()}. Open it in a "
                 "spreadsheet program, recalculate it and save it."
             )
-    return source._replace(notes=[f"Read sheet {page.title!r}."] * (len(every) > 1) + source.notes)
+    return x, labels
 
 
 def _choose(pages: list[Any], target: str) -> Any:
