@@ -39,6 +39,7 @@ _DIGITS = {
 _UNGROUP = {".": str.maketrans("", "", ", '’"), ",": str.maketrans(",", ".", ". '’")}
 
 _EPOCH, _MICROSECOND = dt.datetime(1970, 1, 1), dt.timedelta(microseconds=1)
+_EPOCH_UTC = _EPOCH.replace(tzinfo=dt.UTC)
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _TIME = r"(?:,? ([01]?\d|2[0-3]):([0-5]\d)(?::(\d\d(?:\.\d+)?))? ?(?:([ap])m)?)?"
 _DATE = re.compile(r"(?i)((?:\d{1,4}|[^\W\d]{3,9})[-/., ]+\w{1,9}[-/., ]+\d{1,4})" + _TIME)
@@ -113,13 +114,13 @@ def _formatted(cell: str, mark: str) -> float:
 
 def date(cell: Any, first: str = "") -> float:
     """In microseconds since 1970, UTC."""
-    cell = cell.start_time if isinstance(cell, pd.Period) else cell
-    text = str(cell).strip() if isinstance(cell, str | dt.date | np.datetime64) else ""
-    if _ISO_DATE.match(text):
+    if not isinstance(cell, str):
+        cell = cell.start_time if isinstance(cell, pd.Period) else cell
+        cell = str(cell) if isinstance(cell, dt.date | np.datetime64) else ""
+    if _ISO_DATE.match(text := cell.strip()):
         with contextlib.suppress(ValueError, OverflowError):
             moment = dt.datetime.fromisoformat(text)
-            zone = moment.utcoffset() or dt.timedelta()
-            return (moment.replace(tzinfo=None) - zone - _EPOCH) / _MICROSECOND
+            return (moment - (_EPOCH_UTC if moment.tzinfo else _EPOCH)) / _MICROSECOND
     if not (parts := first and _DATE.fullmatch(text)):
         return math.nan
     hours, minutes, seconds = (float(part or 0) for part in parts.group(2, 3, 4))

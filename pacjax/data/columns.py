@@ -35,7 +35,7 @@ class Rule(NamedTuple):
 
     def read(self, cells: Any) -> np.ndarray:
         if self.kind == "number" and cells.dtype.kind in "iuf":
-            return pd.Series(cells).to_numpy(np.float64, na_value=np.nan)
+            return cells.to_numpy(np.float64, na_value=np.nan)
         if self.kind == "date" and cells.dtype.kind == "M":
             moments = pd.DatetimeIndex(cells)
             return np.where(moments.isna(), np.nan, moments.as_unit("us").asi8)
@@ -59,7 +59,9 @@ def is_measured(values: np.ndarray, num_filled: int) -> bool:
 
 def _own_rule(cells: Any) -> Rule | None:
     """With the conventions that read the most cells."""
-    filled = cells.array[~is_among(cells, NO_VALUE)]
+    if cells.dtype.kind in "iuf":
+        return Rule("number", CONVENTIONS["number"])
+    filled = (cells := np.asarray(cells, object))[~is_among(cells, NO_VALUE)]
     for kind, both in CONVENTIONS.items():
         readings = [Rule(kind, (convention,)).read(filled) for convention in both]
         if is_measured(np.fmax(*readings), len(filled)):
@@ -123,9 +125,8 @@ def find_doubt(column: pd.Series, rule: Rule, values: np.ndarray) -> str | None:
 def holds(column: pd.Series, row: Any) -> str:
     """A file's index is named for what it counts."""
     unit = f"at {column.index.name}" if column.index.name in ("line", "row", "index") else "in row"
-    return (
-        f"Column {column.name!r} holds {tidy(column.iloc[row])[:60]!r} {unit} {column.index[row]}"
-    )
+    name, cell = str(column.name), tidy(column.iloc[row])[:60]
+    return f"Column {name!r} holds {cell!r} {unit} {column.index[row]}"
 
 
 def listed(names: Iterable[object]) -> str:

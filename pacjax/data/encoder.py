@@ -27,6 +27,7 @@ MAX_DEVIATIONS = 10.0
 _FEWEST_IN_ORDER = 10
 # A matrix with more entries is kept in float32.
 _MOST_IN_FLOAT64 = 50_000_000
+_BLOCK = 50_000  # rows encoded at a time
 
 _MISSING = ""  # the category of an empty cell
 _UNITS = {"number": 1.0, "date": 86_400e6}
@@ -55,7 +56,7 @@ class _Scaled:
         values = Rule(self.kind, self.conventions).read(cells) / _UNITS[self.kind]
         missing = np.isnan(values)
         wrong = np.isinf(values)
-        if not self.text_is_missing:
+        if missing.any() and not self.text_is_missing:
             wrong[missing] = ~is_among(cells[missing], {""})
         if wrong.any():
             words = f"{holds(cells, wrong.argmax())}, where a finite {self.kind} is needed"
@@ -102,17 +103,19 @@ class Encoder:
 
     def transform(self, frame: pd.DataFrame, rows: Any = slice(None)) -> np.ndarray:
         """Return finite features, shape (rows, features). Columns are matched by name."""
-        given = _by_name(frame)
-        if absent := [column.name for column in self.columns if column.name not in given]:
+        given, rows = list(map(str, frame.columns)), np.arange(len(frame))[rows]
+        if absent := sorted({column.name for column in self.columns}.difference(given)):
             raise ValueError(
                 f"The table lacks columns that the training table had: {listed(absent)}. "
                 f"Its columns are {listed(given)}. Add or rename them."
             )
-        dtype, start = np.float32 if self.in_float32 else np.float64, 0
-        matrix = np.zeros((len(frame.index[rows]), len(self.feature_names)), dtype)
-        for column in self.columns:
-            block = matrix[:, start : (start := start + len(column.feature_names))]
-            column.encode(given[column.name].iloc[rows], block)
+        dtype = np.float32 if self.in_float32 else np.float64
+        matrix = np.zeros((len(rows), len(self.feature_names)), dtype)
+        for first in range(0, len(rows), _BLOCK):
+            cells, start = _by_name(frame.iloc[rows[first : first + _BLOCK]]), 0
+            for column in self.columns:
+                own = slice(start, start := start + len(column.feature_names))
+                column.encode(cells[column.name], matrix[first : first + _BLOCK, own])
         return matrix
 
     def to_dict(self) -> dict[str, Any]:
@@ -159,12 +162,13 @@ _Fit = tuple[_Scaled | _OneHot | None, str]  # the column, None if dropped, and 
 
 
 def _fit_column(name: str, cells: pd.Series, rule: Rule | None) -> _Fit:
-    if (blank := is_among(cells, {""})).all():
+    given = cells.to_numpy(object)
+    if (blank := is_among(given, {""})).all():
         return None, "is dropped: it is empty on the rows set aside"
     if rule is None:
         return _fit_categories(name, cells)
     values = rule.read(cells)
-    has_text = np.isnan(values[~blank]).any() or any(isinstance(c, str) for c in cells[~blank])
+    has_text = np.isnan(values[~blank]).any() or any(isinstance(c, str) for c in given[~blank])
     if doubt := find_doubt(cells, rule, values):
         if np.isinf(values).any():
             raise ValueError(doubt)
@@ -240,4 +244,4 @@ def _category(cell: Any) -> str:
 
 def _by_name(frame: pd.DataFrame) -> dict[str, pd.Series]:
     check_distinct(map(str, frame.columns))
-    return {str(name): cells.rename(str(name)) for name, cells in frame.items()}
+    return {str(name): cells for name, cells in frame.items()}

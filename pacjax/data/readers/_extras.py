@@ -16,7 +16,6 @@ _TOTAL = re.compile(
 )
 # A row of data may start with these too.
 _STATISTIC = re.compile(r"(?i)(count|avg|median|m(in|ax)(imum)?|s[de]m?|st[d. ]+(ev|dev)?|\d\d%):?")
-_SUBTOTAL = re.compile(r"(?i)\b(sub)?totals?\b")
 
 
 def like_data(row: Iterable[str], below: np.ndarray) -> Iterator[bool]:
@@ -46,11 +45,15 @@ def find_extras(cells: np.ndarray, sizes: np.ndarray, names: list[str], label: i
     values = Rule("number", CONVENTIONS["number"]).read(labels)[codes[rows]]
     words = [i for i, cell in enumerate(head[start:][:1].flat) if cell and not is_value(cell)]
     for place in words[:3]:
-        named |= each(lambda cell: bool(_SUBTOTAL.search(str(cell))), cells[rows, place], False)
+        named |= each(_names_a_total, cells[rows, place], False)
     named[-1:] |= values[-1:] > 2 * np.nanmax(values[:-1], initial=1)  # it may have no name
     sums = np.diff(np.nancumsum(np.where(named, 0, values))[named], prepend=0)
     add_up = sums.any() and ((sums == values[named]) | unlabelled[rows][named]).all()
     return extras | dict.fromkeys(rows[named & (add_up | unlabelled[rows])], "a total")
+
+
+def _names_a_total(cell: object) -> bool:
+    return "total" in (text := str(cell).lower()) and bool(re.search(r"\b(sub)?totals?\b", text))
 
 
 def _num_headers(head: np.ndarray, odd: np.ndarray, unlabelled: np.ndarray, label: int) -> int:

@@ -73,7 +73,7 @@ def _read(column: pd.Series, rule: Rule, request: Request) -> np.ndarray:
     if doubt := find_doubt(column, rule, values):
         raise ValueError(doubt)
     unread = np.flatnonzero(np.isnan(values))
-    if len(strays := unread[~is_among(column.iloc[unread], NO_VALUE)]):
+    if len(strays := unread[~is_among(column.to_numpy()[unread], NO_VALUE)]):
         where = "the training table has" if like else "the column otherwise holds"
         words = f"{holds(column, strays[0])}, but {where} {rule.kind}s"
         is_strict = like and column.name not in like.mixed

@@ -85,7 +85,7 @@ def _split(lines: list[str], request: Request) -> tuple[np.ndarray, pd.Index, np
     lines[:] = [lines[place - 1] for place in places.tolist()]
     width, ending = max(map(len, _head(lines, separator))) + 2, f"{separator}{_END}\n"
     _limits.check_shape(len(lines), width - 3, slack=1.5)
-    data = ending.join([separator.join("." * width), *lines, ""]).encode()
+    data = ending.join([separator.join(map(str, range(width))), *lines, ""]).encode()
     counts = [line.count(separator) for line in lines] if b'"' in data else []
     unpaired = places[np.flatnonzero([line.count('"') % 2 for line in lines if counts])]
     lines.clear()  # they take as much memory as the file
