@@ -1,6 +1,8 @@
 """The user's data, checked, encoded, and split into the prior's rows and the certified ones."""
 
+import contextlib
 import dataclasses
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -75,11 +77,13 @@ class Study:
         if x.dtype.kind not in "iu" or max(int(x.max()), -int(x.min())) > MOST_WHOLE:
             return self
         floats = x.astype(np.float32)
-        try:
-            with warnings.catch_warnings(action="error"):
-                if behaviour and not np.allclose(behaviour(floats), behaviour(x), 1e-5, 1e-6):
-                    return self
-        except Exception:  # the prior's own; if it raises on whole numbers too, it will again
+        same = None
+        # The error is the prior's own. If it raises on whole numbers too, it will again.
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="error"):
+            same = not behaviour or np.allclose(behaviour(floats), behaviour(x), 1e-5, 1e-6)
+        if same is None:
+            gc.collect()  # while a failed trace lives, JAX overlooks edits to arrays that it read
+        if not same:
             return self
         aside = self.prior_rows and self.prior_rows._replace(x=self.prior_rows.x.astype(np.float32))
         return dataclasses.replace(self, rows=self.rows._replace(x=floats), prior_rows=aside)

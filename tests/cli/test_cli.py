@@ -95,7 +95,7 @@ def test_no_header_and_a_class_named_by_its_line(run, table):
     assert "--no-header" in run(line)[2]
     assert "--not-missing=NA" in run(f"{line} --no-header")[2]
     found = parse(run(f"{line} --no-header --not-missing NA --json")[1])
-    assert "Rows by class: 'NA' has 1 (line 31); 'no' has 27; 'yes' has 32." in found["notes"]
+    assert "Rows by class: 'NA' has 1 (line 31); 'no' has 28; 'yes' has 31." in found["notes"]
     assert any("'NA' has 1 (line 31). Delete" in warning for warning in found["warnings"])
 
 

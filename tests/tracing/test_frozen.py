@@ -1,6 +1,7 @@
 """What is sampled, scored, saved and used to predict is the user's function as at the call."""
 
 import functools
+import gc
 import json
 import math
 import os
@@ -280,7 +281,10 @@ def test_load_tells_length_scales_apart_where_the_rows_do_not(own, saved, other,
         pacjax.load(tmp_path / "saved.nc", make(other))
 
 
-def test_load_sees_one_entry_of_a_table_that_no_probe_reads(tmp_path):
+def test_load_sees_one_entry_of_a_table_that_no_probe_reads(tmp_path, request):
+    gc.disable()  # so that no chance collection frees the trace that fails on floats
+    request.addfinalizer(gc.enable)
+
     def make(offsets):
         return lambda x: jnp.asarray(offsets)[x] + numpyro.sample("w", dist.Normal())
 
