@@ -76,15 +76,9 @@ class Study:
         x = self.rows.x
         if x.dtype.kind not in "iu" or max(int(x.max()), -int(x.min())) > MOST_WHOLE:
             return self
-        floats = x.astype(np.float32)
-        same = None
-        # The error is the prior's own. If it raises on whole numbers too, it will again.
-        with contextlib.suppress(Exception), warnings.catch_warnings(action="error"):
-            same = not behaviour or np.allclose(behaviour(floats), behaviour(x), 1e-5, 1e-6)
-        if same is None:
-            gc.collect()  # while a failed trace lives, JAX overlooks edits to arrays that it read
-        if not same:
+        if behaviour and not _takes_floats(behaviour, x):
             return self
+        floats = x.astype(np.float32)
         aside = self.prior_rows and self.prior_rows._replace(x=self.prior_rows.x.astype(np.float32))
         return dataclasses.replace(self, rows=self.rows._replace(x=floats), prior_rows=aside)
 
@@ -141,6 +135,17 @@ class Study:
         parts = {name: relabel(getattr(self, name)) for name in ("rows", "prior_rows", "test")}
         unknown = self.test and _unknown_label(self.test.y, classes)
         return dataclasses.replace(self, classes=classes, unknown_label=unknown, **parts)
+
+
+def _takes_floats(behaviour: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> bool:
+    # Made-up rows come first, so that the answer does not hang on which rows were drawn.
+    rows = np.concatenate([generator(0).integers(100, size=(16, *x.shape[1:])).astype(x.dtype), x])
+    # The error is the prior's own. If it raises on whole numbers too, it will again.
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="error"):
+        both = behaviour(rows.astype(np.float32)), behaviour(rows)
+        return np.allclose(*both, rtol=1e-5, atol=1e-6, equal_nan=True)
+    gc.collect()  # while a failed trace lives, JAX overlooks edits to arrays that it read
+    return False
 
 
 def _unknown_label(labels: np.ndarray, classes: np.ndarray | None) -> str | None:

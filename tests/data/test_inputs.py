@@ -178,5 +178,6 @@ def test_intervals_as_labels_and_fractions_after_whole_numbers(prior, tmp_path):
 def test_whole_numbers_stay_whole_where_that_matters(behaviour):
     found = study(WHOLE, Y[:30])
     assert found.in_floats(behaviour).rows.x.dtype.kind == "i"
-    assert found.in_floats(np.exp).rows.x.dtype.kind == "f"
+    assert found.in_floats(np.sqrt).rows.x.dtype.kind == "f"
+    assert found.in_floats(lambda x: x**12).rows.x.dtype.kind == "i"  # it overflows on other rows
     assert study(WHOLE + 2**24, Y[:30]).in_floats(None).rows.x.dtype.kind == "i"

@@ -43,6 +43,7 @@ def find_extras(cells: np.ndarray, sizes: np.ndarray, names: list[str], label: i
     # A total has no label, or one that sums those since the last total.
     rows, named = rows[start:stop], np.zeros(stop - start, bool)
     values = Rule("number", CONVENTIONS["number"]).read(labels)[codes[rows]]
+    values[np.isinf(values)] = np.nan
     words = [i for i, cell in enumerate(head[start:][:1].flat) if cell and not is_value(cell)]
     for place in words[:3]:
         named |= each(_names_a_total, cells[rows, place], False)

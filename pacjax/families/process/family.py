@@ -28,8 +28,7 @@ NUM_CHECKED_ROWS = 48
 
 
 def _some_covariances(prior: GaussianProcess, x: np.ndarray) -> np.ndarray:
-    rows = x[evenly_spaced(len(x), NUM_CHECKED_ROWS)]
-    return prior.kernel.plainly(prior.params, prior.kernel.features(rows))
+    return prior.kernel.plainly(prior.params, prior.kernel.features(x[:NUM_CHECKED_ROWS]))
 
 
 def check_covariances(direct: np.ndarray, sampled: np.ndarray) -> None:
