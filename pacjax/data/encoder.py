@@ -19,7 +19,16 @@ import numpy as np
 import pandas as pd
 
 from pacjax.data.cells import each, is_among, number
-from pacjax.data.columns import CONVENTIONS, Rule, check_distinct, find_doubt, holds, judge, listed
+from pacjax.data.columns import (
+    CONVENTIONS,
+    Rule,
+    check_distinct,
+    find_doubt,
+    holds,
+    is_measured,
+    judge,
+    listed,
+)
 
 MAX_CATEGORIES = 30
 MAX_DEVIATIONS = 10.0
@@ -172,8 +181,10 @@ def _fit_column(name: str, cells: pd.Series, rule: Rule | None) -> _Fit:
     if doubt := find_doubt(cells, rule, values):
         if np.isinf(values).any():
             raise ValueError(doubt)
-        column, note = _fit_categories(name, cells)
-        return column, f"{note or 'is read as categories'}. {doubt.partition('. ')[0]}"
+        values = (rule := Rule(rule.kind)).read(cells)  # the plain cells may be enough
+        if not is_measured(values, (~blank).sum()):
+            column, note = _fit_categories(name, cells)
+            return column, f"{note or 'is read as categories'}. {doubt.partition('. ')[0]}"
     known = values[~np.isnan(values)] / _UNITS[rule.kind]
     if rule.kind == "number" and (known == np.round(known)).all():
         if _ID_WORD.search(name):

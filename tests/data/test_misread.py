@@ -134,8 +134,9 @@ def test_two_digit_years(read):
 
 
 @pytest.mark.parametrize("separator", "\t,")
-def test_quotes_do_not_swallow_rows(read, separator):
-    content = 'text|v|label\n"Great film|1|a\nok|2|b\nbad|3|a\nloved it"|4|b\nfine|5|a\n'
+@pytest.mark.parametrize("text", ["Great film", "Great, really"])
+def test_quotes_do_not_swallow_rows(read, separator, text):
+    content = f'text|v|label\n"{text}|1|a\nok|2|b\nbad|3|a\nloved it"|4|b\nfine|5|a\n'
     with pytest.raises(ValueError, match="Line 2 has a quotation mark"):
         read(content.replace("|", separator))
 

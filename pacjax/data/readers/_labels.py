@@ -36,7 +36,8 @@ def make_labels(column: pd.Series, request: Request) -> np.ndarray:
     is_truth = np.isin(keys, ["true", "false"])
     if (unfit := is_unread if kind in ("i", "f") else (kind == "b") & ~is_truth).any():
         what = "true and false" if kind == "b" else "numbers"
-        raise ValueError(f"{holds(firsts, unfit.argmax())}, but the training table has {what}.")
+        where = holds(firsts, unfit.argmax())
+        raise ValueError(f"{where}, but the training table has {what}. Write both alike.")
     # 1 and 1.0 are one class, but 1.1 and 1.10 are two.
     is_whole = (values == np.round(values)) & (np.abs(values) < 2**53)
     merges = len(set(values[~is_whole])) < (~is_whole).sum()

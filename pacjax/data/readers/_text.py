@@ -48,7 +48,7 @@ def _lines(path: Path, encoding: str | None, notes: list[str]) -> list[str]:
         try:
             text = data.decode(encoding).removeprefix("\ufeff")
         except (LookupError, UnicodeError) as error:
-            raise ValueError(f"It does not fit --encoding {encoding} ({error}).") from error
+            raise ValueError(f"--encoding {encoding} fails ({error}). Name another.") from error
     for old, new in (("\r\n", "\n"), ("\r", "\n"), ("\0", ""), ("\x1a", ""), (_END, " ")):
         text = text.replace(old, new) if old[0] in text else text
     return text.split("\n")
@@ -97,10 +97,10 @@ def _split(lines: list[str], request: Request) -> tuple[np.ndarray, pd.Index, np
     if len(cells) < len(places):  # some quoted cells go on over several lines
         spans = np.array(["".join(row).count("\n") + 1 for row in cells])
         starts, known = np.cumsum(spans) - spans, set(cells[:HEAD].flat) - {"", _END}
-        usual, places = {statistics.mode(counts)}, places[starts]
+        usual, places = statistics.mode(counts), places[starts]
         for row in np.flatnonzero(spans > 1):
             inside = "".join(cell for cell in cells[row] if "\n" in cell).replace(ending, separator)
-            are_rows = set(counts[starts[row] : starts[row] + spans[row]]) == usual
+            are_rows = 2 * counts[starts[row] : starts[row] + spans[row]].count(usual) > spans[row]
             if are_rows and known.intersection(inside.split(separator)):
                 raise ValueError(_OPEN_QUOTE.format(places[row]))
             cells[row] = [cell.replace(ending, "\n") for cell in cells[row]]
