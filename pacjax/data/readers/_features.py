@@ -22,7 +22,7 @@ def make_features(cells: pd.DataFrame, request: Request) -> tuple[pd.DataFrame, 
     sample = evenly_spaced(len(cells), min(len(cells), _SAMPLE_SIZE))
     aside = sample if like else request.set_aside(len(cells))
     cells, columns = _wanted(cells, aside, request), dict[str, Any]()
-    rules, kept = judge(cells.iloc[aside], *marks), set(map(str.lower, request.not_missing)) - {""}
+    rules, missing = judge(cells.iloc[aside], *marks), MISSING - request.kept
     for name, column in cells.items():
         own = rules[name]
         if like:  # a test file may show another convention, but not another kind
@@ -35,7 +35,7 @@ def make_features(cells: pd.DataFrame, request: Request) -> tuple[pd.DataFrame, 
             continue
         if not like and (rule := judge({name: column.iloc[sample]}, *marks)[name]):
             _read(column, rule, Request(""))  # numbers after all, perhaps with a stray word
-        columns[name] = pd.Series(each(_text, column, np.nan, object, MISSING - kept), dtype=object)
+        columns[name] = pd.Series(each(_text, column, np.nan, object, missing), dtype=object)
         seen = set(map(fold, like.x[name].dropna().unique())) if like else set()
         # New categories are often old ones, spelled or encoded another way.
         if like and 0 < 2 * len(seen) <= len(like.y):

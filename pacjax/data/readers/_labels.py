@@ -16,8 +16,7 @@ def make_labels(column: pd.Series, request: Request) -> np.ndarray:
     codes, spelled = pd.factorize(each(tidy, column, "", object))
     firsts = column.iloc[np.unique(codes, return_index=True)[1]]
     values = Rule("number", (request.decimal or ".", ",", ".")).read(firsts)
-    kept = set(map(str.lower, request.not_missing)) - {""}
-    is_unread = np.isnan(values)
+    kept, is_unread = request.kept, np.isnan(values)
     is_text = is_unread.all() or (is_unread & ~is_among(spelled, NO_VALUE - kept)).any()
     if (missing := is_among(spelled, (MISSING if is_text else NO_VALUE) - kept)).any():
         word, places = spelled[missing][0], firsts.index[missing]

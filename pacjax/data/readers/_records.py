@@ -34,3 +34,8 @@ class Request:
     set_aside: Callable[[int], np.ndarray] = np.arange  # of so many rows, those that may type it
     notes: list[str] = dataclasses.field(default_factory=list)
     mixed: set[str] = dataclasses.field(default_factory=set)
+
+    @property
+    def kept(self) -> set[str]:
+        """The words of ``not_missing``, as placeholders are spelled. An empty cell is never one."""
+        return set(map(str.lower, self.not_missing)) - {""}
