@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("contract")
+pytest.register_assert_rewrite("compiling", "contract")
 
 # Two test workers on two cores: BLAS threads that spin would only slow each other down.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -19,6 +19,20 @@ COMPILED = Path(__file__).parents[1] / ".pytest_cache" / "d" / "compiled"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(COMPILED))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.03")
 os.environ.setdefault("MPLBACKEND", "agg")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def caches_last_the_file():
+    """pacjax empties JAX's caches after so many programs, which counts those of earlier files.
+
+    Put off until a file ends, that cannot come between two calls that must share their code.
+    """
+    from pacjax.tracing import compiled
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiled, "_MAX_NEW", 10**6)
+        yield
+    compiled.tidy()
 
 
 @pytest.fixture(scope="module")
