@@ -106,6 +106,10 @@ def as_working(x: np.ndarray, dtype: Any) -> np.ndarray:
     return cast
 
 
+def whole_rows(x: np.ndarray) -> np.ndarray:
+    return (x == np.round(x)).reshape(len(x), -1).all(axis=1)
+
+
 def as_traced(values: np.ndarray, dtype: np.dtype, function: str, name: str) -> np.ndarray:
     """New values in the type that a function was frozen for, provided that none is truncated."""
     with np.errstate(invalid="ignore"):

@@ -12,7 +12,7 @@ from pacjax.data.columns import check_distinct, listed
 from pacjax.data.frames import as_pandas
 
 # float32 holds every whole number up to this one.
-MOST_WHOLE = 1 << 24
+_MOST_WHOLE = 1 << 24
 _KINDS = {"b": "bool", "i": "int", "u": "int", "f": "float"}
 
 
@@ -46,7 +46,7 @@ class Field(NamedTuple):
                 f"{self.shape}."
             )
         if self.kind != "float":
-            low, high = (0, 1) if self.kind == "bool" else (-MOST_WHOLE, MOST_WHOLE)
+            low, high = (0, 1) if self.kind == "bool" else (-_MOST_WHOLE, _MOST_WHOLE)
             values = array.astype(np.float64)
             if (odd := (values != np.round(values)) | (values < low) | (values > high)).any():
                 raise ValueError(

@@ -1,10 +1,7 @@
 """The user's data, checked, encoded, and split into the prior's rows and the certified ones."""
 
-import contextlib
 import dataclasses
-import gc
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -22,7 +19,7 @@ from pacjax.data.labels import (
     is_usual_pair,
     positions,
 )
-from pacjax.data.named import MOST_WHOLE, Layout, is_named, take_rows
+from pacjax.data.named import Layout, is_named, take_rows
 from pacjax.data.options import Options
 from pacjax.data.randomness import SPLIT, generator
 
@@ -67,20 +64,6 @@ class Study:
             reference=self.rows.x[aside],
             notes=(*self.notes, _split_note(len(aside), len(certified), ["fit scales"])),
         )
-
-    def in_floats(self, behaviour: Callable[[np.ndarray], np.ndarray] | None) -> "Study":
-        """With whole inputs as floats, so that new rows may have fractions.
-
-        They stay whole if the prior's ``behaviour`` tells the two apart, as when they index.
-        """
-        x = self.rows.x
-        if x.dtype.kind not in "iu" or max(int(x.max()), -int(x.min())) > MOST_WHOLE:
-            return self
-        if behaviour and not _takes_floats(behaviour, x):
-            return self
-        floats = x.astype(np.float32)
-        aside = self.prior_rows and self.prior_rows._replace(x=self.prior_rows.x.astype(np.float32))
-        return dataclasses.replace(self, rows=self.rows._replace(x=floats), prior_rows=aside)
 
     def for_scores(self, score_shape: tuple[int, ...], has_loss: bool) -> "Study":
         """Read the labels so that they fit a prior's scores, or say why they cannot."""
@@ -135,17 +118,6 @@ class Study:
         parts = {name: relabel(getattr(self, name)) for name in ("rows", "prior_rows", "test")}
         unknown = self.test and _unknown_label(self.test.y, classes)
         return dataclasses.replace(self, classes=classes, unknown_label=unknown, **parts)
-
-
-def _takes_floats(behaviour: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> bool:
-    # Made-up rows come first, so that the answer does not hang on which rows were drawn.
-    rows = np.concatenate([generator(0).integers(100, size=(16, *x.shape[1:])).astype(x.dtype), x])
-    # The error is the prior's own. If it raises on whole numbers too, it will again.
-    with contextlib.suppress(Exception), warnings.catch_warnings(action="error"):
-        both = behaviour(rows.astype(np.float32)), behaviour(rows)
-        return np.allclose(*both, rtol=1e-5, atol=1e-6, equal_nan=True)
-    gc.collect()  # while a failed trace lives, JAX overlooks edits to arrays that it read
-    return False
 
 
 def _unknown_label(labels: np.ndarray, classes: np.ndarray | None) -> str | None:

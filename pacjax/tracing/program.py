@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -32,6 +33,14 @@ def uses_first(function: Callable[..., Any], *examples: Any) -> bool:
     jaxpr = internals.opened(traced)
     used = internals.pruned(jaxpr, [False] * len(jaxpr.invars))[1]
     return used[len(internals.constants(traced))]
+
+
+def if_it_runs(trace: Callable[[], Any]) -> Any:
+    """None if a user's function raises on inputs that it was not written for."""
+    with contextlib.suppress(Exception):
+        return trace()
+    gc.collect()  # while a failed trace lives, JAX overlooks edits to arrays that it read
+    return None
 
 
 def own_copy(value: Any) -> Any:

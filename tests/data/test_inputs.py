@@ -16,6 +16,9 @@ from pacjax.data.encoder import Encoder, fit_encoder
 from pacjax.data.named import take_rows
 from pacjax.data.options import Options
 from pacjax.data.study import make_study
+from pacjax.families.model.classifiers import ModelClassifiers
+from pacjax.families.model.hypotheses import compile_model
+from pacjax.families.process.moments import Process
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -172,14 +175,39 @@ def test_intervals_as_labels_and_fractions_after_whole_numbers(prior, tmp_path):
     assert (loaded.predict(WHOLE + 0.01) == found).all()
 
 
+def test_whole_rows_keep_their_certified_scores_beside_fractions():
+    def model(x):  # the last term is 0 for whole numbers, and 0.5 for floats
+        return linear(x) + jnp.full_like(x[:, 0], 0.5)
+
+    classifiers = ModelClassifiers(compile_model(model, np.int32(WHOLE)).hypotheses)
+    for x, expected in [([[1, 2]], [4]), ([[1.0, 2.0]], [4]), ([[1, 2], [1, 2.25]], [4, 4.75])]:
+        assert classifiers.scores(np.ones((1, 3)), np.array(x))[0].tolist() == expected
+
+
+def test_whole_rows_keep_their_certified_covariances_beside_fractions():
+    def kernel(a, b):  # it tells the two apart only far from the sample
+        return (1 + jnp.full_like(a[0], 0.5) * (a[0] > 90)) * 1.0
+
+    process = Process(pacjax.priors.gp(kernel), WHOLE)
+    points = process.at(np.array([[99, 0], [99.5, 0]]))
+    assert process.cross(points, process.at(WHOLE[:1])).tolist() == [[1], [1.5]]
+
+
 @pytest.mark.parametrize(
-    "behaviour",
-    [lambda x: np.arange(5.0)[x], lambda x: np.full_like(x, 0.5)],
+    "kernel",
+    [lambda a, b: jnp.eye(5)[a[0], b[0]], lambda a, b: 1.0 + jnp.full_like(a[0], 0.5)],
     ids=["index", "dtype"],
 )
-def test_whole_numbers_stay_whole_where_that_matters(behaviour):
-    found = study(WHOLE, Y[:30])
-    assert found.in_floats(behaviour).rows.x.dtype.kind == "i"
-    assert found.in_floats(np.sqrt).rows.x.dtype.kind == "f"
-    assert found.in_floats(lambda x: x**12).rows.x.dtype.kind == "i"  # it overflows on other rows
-    assert study(WHOLE + 2**24, Y[:30]).in_floats(None).rows.x.dtype.kind == "i"
+def test_fractions_are_refused_where_a_kernel_needs_whole_numbers(kernel):
+    with pytest.raises(ValueError, match="kernel was given whole numbers in training"):
+        Process(pacjax.priors.gp(kernel), WHOLE).at(WHOLE + 0.5)
+
+
+def test_fractions_are_refused_where_a_model_indexes():
+    def model(x):
+        return numpyro.sample("w", dist.Normal().expand([5]))[x[:, 0]]
+
+    classifiers = ModelClassifiers(compile_model(model, np.int32(WHOLE)).hypotheses)
+    assert classifiers.inputs(WHOLE + 0.0).dtype.kind == "i"
+    with pytest.raises(ValueError, match="model was given whole numbers in training"):
+        classifiers.inputs(WHOLE + 0.5)

@@ -11,7 +11,7 @@ from jax import Array
 from jax.experimental import checkify
 
 from pacjax import devices
-from pacjax.data.arrays import Rows, as_traced, as_working, padded
+from pacjax.data.arrays import Rows, as_traced, as_working, padded, whole_rows
 from pacjax.devices import spans
 from pacjax.families.base import Evaluation
 from pacjax.families.losses import Loss, check_loss_range, margins, row_losses
@@ -123,8 +123,10 @@ class ModelClassifiers:
 
     def inputs(self, x: np.ndarray) -> np.ndarray:
         """Rows as the model gets them."""
-        needed = self.hypotheses.score_row.inputs[-1].dtype
-        return as_traced(as_working(x, self.hypotheses.dtype), needed, "model", "x")
+        model, x = self.hypotheses, as_working(x, self.hypotheses.dtype)
+        if model.any_row and not whole_rows(x).all():
+            return x
+        return as_traced(x, model.score_row.inputs[-1].dtype, "model", "x")
 
     def scores(self, particles: np.ndarray, x: np.ndarray) -> np.ndarray:
         """(particles, rows, ...), all held at once."""

@@ -1,7 +1,6 @@
 """A NumPyro model as a `Family`. Its particles are the model's noise."""
 
 import dataclasses
-import functools
 from typing import Any, ClassVar, Self
 
 import jax
@@ -12,7 +11,6 @@ from pacjax.data.arrays import Arrays, Rows, as_working
 from pacjax.data.columns import listed
 from pacjax.data.named import has_indices
 from pacjax.data.options import Options
-from pacjax.data.randomness import generator
 from pacjax.data.study import Study
 from pacjax.errors import RETRY
 from pacjax.families import scale
@@ -61,13 +59,6 @@ def _check_gives_classes(compiled: Compiled, x: np.ndarray) -> None:
         ModelGuard(compiled.call, LossGuard(None, None)).check_one_trial(x)
 
 
-def _some_scores(model: Any, x: np.ndarray) -> np.ndarray:
-    x = as_working(x, devices.working_dtype())
-    hypotheses = compile_model(model, x, check_key=False).hypotheses
-    particles = generator(0).normal(size=(2, hypotheses.num_noise))
-    return ModelClassifiers(hypotheses).scores(particles, x)
-
-
 @dataclasses.dataclass(frozen=True)
 class ModelFamily:
     kind: ClassVar[str] = "model"
@@ -89,7 +80,6 @@ class ModelFamily:
             assert study.reference is not None
             prior = prior.referred_to(study.reference)
         ready = isinstance(prior, Network | Tree)
-        study = study.in_floats(None if ready else functools.partial(_some_scores, prior))
         x = as_working(study.rows.x, devices.working_dtype())
         if ready and study.classes is not None:
             prior = dataclasses.replace(prior, num_classes=len(study.classes))

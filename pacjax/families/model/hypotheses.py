@@ -18,7 +18,7 @@ from pacjax.families.model.calling import HIDDEN_SITE, Call, Model
 from pacjax.families.model.outline import Outline, as_scores, outline_model
 from pacjax.families.model.trace import run_model, sound
 from pacjax.families.model.whitening.rules import Limit
-from pacjax.tracing.program import Program, afresh, own_copy, uses_first
+from pacjax.tracing.program import Program, afresh, if_it_runs, own_copy, uses_first
 
 
 @jax.tree_util.register_dataclass
@@ -32,6 +32,8 @@ class Hypotheses:
     centre: Any
     scale: Any
     """The model's own noise is ``centre + scale * z``; learning a prior moves both."""
+    any_row: Program | None = None
+    """If ``score_row`` takes whole numbers: the same, extended to rows with fractions."""
 
     @property
     def num_noise(self) -> int:
@@ -47,7 +49,9 @@ class Hypotheses:
 
     def scores(self, z: Array, x: Array) -> Array:
         """Shape (particles, rows), or (particles, rows, classes)."""
-        return self.score_row.for_all_pairs(self.params, self.centre + self.scale * z, x)
+        fractions = self.any_row if jnp.issubdtype(x.dtype, jnp.floating) else None
+        program = fractions or self.score_row
+        return program.for_all_pairs(self.params, self.centre + self.scale * z, x)
 
     def sites(self, z: Array) -> dict[str, Array]:
         return jax.vmap(lambda one: self.site_values(self.params, one))(
@@ -103,6 +107,12 @@ def _freeze(outline: Outline, blank: np.ndarray, check_key: bool) -> Compiled:
         sites = run_model(call, call.inputs(jnp.asarray(blank)), noise, params).sites
         return {name: sites[name]["value"] for name in shapes}
 
+    def any_row(params: Any, noise: Array, row: Array) -> Array:
+        """A whole row keeps its certified score, though the model may treat floats otherwise."""
+        whole = row.astype(blank.dtype)
+        both = scores(params, noise, whole), score_row(params, noise, row)
+        return jax.lax.select((whole == row).all(), *(s.astype(both[0].dtype) for s in both))
+
     if check_key:
         _check_unused(call, (params, zeros, blank))
     scores = Program.of(score_row, params, zeros, blank[0])
@@ -112,8 +122,12 @@ def _freeze(outline: Outline, blank: np.ndarray, check_key: bool) -> Compiled:
             "The model has no sample site, so it is one classifier and not a prior. "
             "Draw its weights with numpyro.sample."
         )
+    extended = None
+    if blank.dtype.kind == "i":
+        row = blank[0].astype(zeros.dtype)
+        extended = if_it_runs(lambda: Program.of(any_row, params, zeros, row))
     return Compiled(
-        Hypotheses(*programs, params, zeros, zeros + 1),
+        Hypotheses(*programs, params, zeros, zeros + 1, extended),
         {n: site["kwargs"].get("constraint", constraints.real) for n, site in declared.items()},
         _unsampled(params, list(shapes)),
         call,

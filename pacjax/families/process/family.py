@@ -27,10 +27,6 @@ from pacjax.priors.process import GaussianProcess, rebuild
 NUM_CHECKED_ROWS = 48
 
 
-def _some_covariances(prior: GaussianProcess, x: np.ndarray) -> np.ndarray:
-    return prior.kernel.plainly(prior.params, prior.kernel.features(x[:NUM_CHECKED_ROWS]))
-
-
 def check_covariances(direct: np.ndarray, sampled: np.ndarray) -> None:
     if not covariances_agree(direct, sampled):
         raise ValueError(
@@ -67,8 +63,6 @@ class ProcessFamily:
             study = study.with_reference(options.seed)
             assert study.reference is not None
             prior = dataclasses.replace(prior, kernel=prior.kernel.referred_to(study.reference))
-        if not prior.kernel.trusted:  # the others take every row as floats
-            study = study.in_floats(functools.partial(_some_covariances, prior))
         guard, rows = LossGuard.of(options.loss, shape, study), study.rows
         prior = prior.with_own_noise(rows.x)
         prior.kernel.check_independent(rows.x)

@@ -7,11 +7,13 @@ import numpy as np
 from scipy import linalg
 
 from pacjax import devices
-from pacjax.data.arrays import as_traced, evenly_spaced
+from pacjax.data.arrays import as_traced, evenly_spaced, whole_rows
 from pacjax.devices import spans
 from pacjax.families.process.matrices import check_symmetric
+from pacjax.priors.kernels import covariances_agree
 from pacjax.priors.process import GaussianProcess
 from pacjax.progress.bar import track
+from pacjax.tracing.program import if_it_runs
 
 # Rows: that show the kernel its input; whose variances take one call; that one thread fills.
 _NUM_EXAMPLES, _DIAGONAL_TILE, _STRIPE = 32, 128, 512
@@ -38,6 +40,8 @@ class Process:
         sample = x[evenly_spaced(len(x), min(len(x), _NUM_EXAMPLES))]
         self._example = prior.kernel.features(sample)
         self.tile, self.frozen = prior.kernel.on_host(prior.params, self._example)
+        is_whole = self._example.dtype.kind == "i"
+        self._float_tile = if_it_runs(self._tile_for_floats) if is_whole else None
         if prior.anchors is not None:
             self._anchors = self.features(prior.anchors.x)
             self._roots = np.sqrt(prior.anchors.precisions)
@@ -47,17 +51,35 @@ class Process:
             scaled[np.diag_indices_from(scaled)] += 1 + prior.noise * prior.anchors.precisions
             self._anchor_factor = linalg.cholesky(scaled, lower=True, overwrite_a=True)
 
+    def _tile_for_floats(self) -> Callable[[np.ndarray, np.ndarray], np.ndarray] | None:
+        """For new rows with fractions, unless the kernel tells floats from whole numbers."""
+        whole, floats = self._example, self._example.astype(np.float64)
+        tile, _ = self.prior.kernel.on_host(self.prior.params, floats)
+        return tile if covariances_agree(tile(floats, floats), self.tile(whole, whole)) else None
+
+    def _any_tile(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """Whole rows keep their certified covariances, whichever rows they come with."""
+        if self._float_tile is None or a.dtype.kind == b.dtype.kind == "i":
+            return self.tile(a, b)
+        values = self._float_tile(a.astype(np.float64), b.astype(np.float64))
+        if (rows := whole_rows(a)).any() and (columns := whole_rows(b)).any():
+            whole = (part.astype(self._example.dtype) for part in (a[rows], b[columns]))
+            values[np.ix_(rows, columns)] = self.tile(*whole)
+        return values
+
     def features(self, x: np.ndarray) -> np.ndarray:
         if x[0].size != np.prod(self._row_shape):
             raise ValueError(
                 f"Each row has shape {x.shape[1:]}, but the training rows had {self._row_shape}."
             )
         features = self.prior.kernel.features(x.reshape(len(x), *self._row_shape))
+        if self._float_tile and not whole_rows(features).all():
+            return features
         return as_traced(features, self._example.dtype, "kernel", "x")
 
     def _checked(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore", invalid="ignore"):
-            values = self.tile(a, b)
+            values = self._any_tile(a, b)
         if not np.isfinite(values).all():
             raise ValueError(
                 f"The kernel gave {np.sum(~np.isfinite(values))} non-finite values (NaN or inf) in "
