@@ -1,4 +1,4 @@
-"""Prints certificates as JSON. With a port and a rank, it is one of two processes on loopback."""
+"""Prints certificates as JSON. A port and a rank after the names make it one of two processes."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ import pacjax
 from pacjax import priors
 
 
-def certificates():
+def certificates(names):
     x, y, test = datasets.teacher(60, 3)
     many_x, many_y, _ = datasets.teacher(300, 3)  # several chunks
     cases = {
@@ -21,7 +21,8 @@ def certificates():
         "gaussian": (priors.tables()["sparse"], {}),
     }
     found = {}
-    for name, (prior, options) in cases.items():
+    for name in names.split(","):
+        prior, options = cases[name]
         # Three more runs make a count that divides among neither two nor four.
         rows = (many_x, many_y) if name == "gaussian" else (x, y)
         result = pacjax.analyze(prior, *rows, test=test, effort=0.1, **options).extend(3)
@@ -30,13 +31,13 @@ def certificates():
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        address = f"127.0.0.1:{sys.argv[1]}"
+    if len(sys.argv) > 2:
+        address = f"127.0.0.1:{sys.argv[2]}"
         jax.distributed.initialize(
             address,
             num_processes=2,
-            process_id=int(sys.argv[2]),
+            process_id=int(sys.argv[3]),
             coordinator_bind_address=address,
             cluster_detection_method="deactivate",
         )
-    print(json.dumps({"devices": jax.device_count(), "found": certificates()}))
+    print(json.dumps({"devices": jax.device_count(), "found": certificates(sys.argv[1])}))

@@ -36,22 +36,27 @@ def test_delta_is_divided():
     assert together.table["error"].str.startswith("NoAgreementError").sum() == 15
 
 
-@pytest.fixture(scope="module")
-def moons():
+def on_moons(last):
     named = {
         "linear": priors.linear(),
         "broken": lambda x: 1 / 0,
         "rbf": priors.rbf(),
         "rbf again": priors.rbf(),
-        "mlp": priors.mlp((8,), "tanh"),
+        "last": last,
     }
     x, y = datasets.moons(600, noise=0.15)
     return pacjax.compare(named, x[:300], y[:300], test=(x[300:], y[300:]), effort=0.05)
 
 
+@pytest.fixture(scope="module")
+def moons():
+    return on_moons(priors.rbf(0.5))
+
+
 @pytest.mark.slow
 @pytest.mark.long
-def test_curved_priors_beat_the_linear_one_on_noisy_moons(moons):
+def test_curved_priors_beat_the_linear_one_on_noisy_moons():
+    moons = on_moons(priors.mlp((8,), "tanh"))
     assert list(moons.table.index[-2:]) == ["linear", "broken"]
     assert moons.best.bound == moons.table["bound"].min()
     assert (moons.table["gap"].iloc[:-1] > 0).all()
@@ -95,6 +100,7 @@ def test_refusals():
     ids=["cancer", "cancer-raw"],
 )
 @pytest.mark.slow
+@pytest.mark.long
 def test_noisy_tables_get_a_useful_soft_target(data, most):
     x, y, test = data()
     result = pacjax.analyze(priors.linear(), x, y, test=test, effort=0.2)

@@ -39,19 +39,19 @@ def finish(*processes):
     return [json.loads(output.splitlines()[-1]) for output, _ in outputs]
 
 
-@pytest.fixture(scope="module")
-def alone():
+@pytest.mark.parametrize(
+    "names", ["direct,gp,gaussian", pytest.param("annealed,variational", marks=pytest.mark.long)]
+)
+def test_four_devices_in_two_processes_give_the_same_certificate(names):
+    script = certify_in_a_process.__file__
     if jax.default_backend() == "cpu":
-        return certify_in_a_process.certificates()
-    return finish(start(certify_in_a_process.__file__))[0]["found"]
-
-
-def test_four_devices_in_two_processes_give_the_same_certificate(alone):
+        alone = certify_in_a_process.certificates(names)
+    else:
+        alone = finish(start(script, names))[0]["found"]
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])
-    script = certify_in_a_process.__file__
-    outputs = finish(*(start(script, port, rank, num_devices=2) for rank in "01"))
+    outputs = finish(*(start(script, names, port, rank, num_devices=2) for rank in "01"))
     assert [output["devices"] for output in outputs] == [4, 4]
     for output in outputs:
         for name, values in alone.items():

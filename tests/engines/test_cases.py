@@ -23,6 +23,10 @@ pytestmark = pytest.mark.slow
 LINEAR = priors.linear(intercept=False)
 
 
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
 def check(result, truth, largest_error=0.15, known_to=1e-4):
     assert result.log_mass_se < largest_error
     assert abs(result.log_mass - truth) < 3.5 * result.log_mass_se + known_to
@@ -62,7 +66,7 @@ def test_correlation_one_half(either_sampler):
     assert result.test_loss == pytest.approx(1 / 32, abs=0.02)
 
 
-@pytest.mark.parametrize(("m", "truth"), [(100, -17.659223), (1000, -35.103742)])
+@pytest.mark.parametrize(("m", "truth"), [(100, -17.659223), long(1000, -35.103742)])
 def test_correlation_one_tenth(m, truth):
     check(all_positive(np.linalg.cholesky(datasets.equicorrelated(m, 0.1))), truth)
 
@@ -109,10 +113,10 @@ THRESHOLDS = {
     "dependent support": (lambda: nested_uniform, [0.5], -1.8745),
 }
 # These laws take longest to compile. Their quantiles and other masses are tested in families/.
-LONG = dict.fromkeys(("truncated", "gamma", "student"), pytest.mark.long)
+LONG = ("truncated", "gamma", "student")
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=LONG.get(n, ())) for n in THRESHOLDS])
+@pytest.mark.parametrize("name", [long(name) if name in LONG else name for name in THRESHOLDS])
 def test_awkward_thresholds(name):
     prior, x, truth = THRESHOLDS[name]
     result = pacjax.analyze(prior(), np.array(x, float), [-1, 1][: len(x)])
@@ -129,6 +133,7 @@ def test_the_annealer_in_a_sliver_and_a_tail(monkeypatch):
     test_awkward_thresholds("tail")
 
 
+@pytest.mark.long
 def test_spike_and_slab():
     def prior(x):
         with numpyro.plate("weights", 20):
@@ -142,7 +147,7 @@ def test_ordered_weights(either_sampler):
     check(all_positive(np.diff(np.eye(20), axis=0), tolerance=0), -42.3356, 0.3)
 
 
-@pytest.mark.parametrize(("m", "near"), [(300, -34), (10_000, -70)])
+@pytest.mark.parametrize(("m", "near"), [(300, -34), long(10_000, -70)])
 def test_many_rows_in_few_dimensions(m, near, monkeypatch):
     """An annealer that inflates the weights gets about −200 at 10,000 rows."""
     x, y, _ = datasets.teacher(m, 10)
@@ -175,7 +180,7 @@ def tree(x):
     return leaves(4)[2 * root + jnp.where(root, right, left)]
 
 
-@pytest.mark.parametrize("prior", [stump, tree])
+@pytest.mark.parametrize("prior", [stump, long(tree)])
 def test_hard_outputs_against_enumeration(prior):
     x = np.random.default_rng(0).random((200, 2))
     splits = np.array([x[:, column] > cut for column in (0, 1) for cut in GRID])
@@ -227,6 +232,7 @@ def test_digits_3_against_8():
     assert result.test_loss == pytest.approx(0.091, abs=0.005)
 
 
+@pytest.mark.long
 def test_a_tanh_network_on_moons():
     def prior(x):
         z = numpyro.sample("z", dist.Normal().expand([65]).to_event(1))
@@ -243,7 +249,9 @@ def test_a_starved_sampler_is_right_or_says_so(either_sampler):
     assert result.bound > 0.49
 
 
-@pytest.mark.parametrize("law", [dist.HalfCauchy(), dist.LogNormal(0, 3)], ids=["cauchy", "wide"])
+@pytest.mark.parametrize(
+    "law", [long(dist.HalfCauchy()), dist.LogNormal(0, 3)], ids=["cauchy", "wide"]
+)
 def test_a_random_scale_of_the_scores_changes_no_mass(law):
     def prior(x):
         w = numpyro.sample("w", dist.Normal().expand([20]).to_event(1))

@@ -111,9 +111,11 @@ KNOWN = {
     "matrix": (matrix, np.eye(25), np.ones(25), -17.329),
     "a vague precision": (vague, EYE, PLUS, -4.159),
 }
+# test_models.py has a likelihood of three classes, and the law of a small gamma.
+LONG = dict.fromkeys(("softmax", "a vague precision"), pytest.mark.long)
 
 
-@pytest.mark.parametrize("name", KNOWN)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=LONG.get(n, ())) for n in KNOWN])
 @pytest.mark.slow
 def test_known_masses(name):
     model, x, y, log_mass = KNOWN[name]

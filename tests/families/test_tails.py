@@ -87,9 +87,10 @@ CASES = {
     ),
     "a sampled location": (sampled_location, 0.02, integrate.quad(above, -2, -1)[0]),
 }
+LONG = {"a sampled location": pytest.mark.long}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=LONG.get(n, ())) for n in CASES])
 @pytest.mark.slow
 def test_the_mass_beyond_a_threshold(name):
     law, x, mass = CASES[name]
