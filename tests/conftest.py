@@ -21,6 +21,11 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.03")
 os.environ.setdefault("MPLBACKEND", "agg")
 
 
+def pytest_collection_modifyitems(items):
+    """Short files go last, so that the workers finish together."""
+    items.sort(key=lambda item: item.path.parent.name in ("cli", "data"))
+
+
 @pytest.fixture(scope="module", autouse=True)
 def caches_last_the_file():
     """pacjax empties JAX's caches after so many programs, which counts those of earlier files.

@@ -112,8 +112,8 @@ THRESHOLDS = {
     "student": (lambda: threshold(dist.StudentT(3)), [10], -6.8455),
     "dependent support": (lambda: nested_uniform, [0.5], -1.8745),
 }
-# These laws take longest to compile. Their quantiles and other masses are tested in families/.
-LONG = ("truncated", "gamma", "student")
+# These laws take longest to compile. Their quantiles are tested in families/.
+LONG = ("cauchy", "truncated", "gamma", "student")
 
 
 @pytest.mark.parametrize("name", [long(name) if name in LONG else name for name in THRESHOLDS])
@@ -180,7 +180,8 @@ def tree(x):
     return leaves(4)[2 * root + jnp.where(root, right, left)]
 
 
-@pytest.mark.parametrize("prior", [stump, long(tree)])
+@pytest.mark.parametrize("prior", [stump, tree])
+@pytest.mark.long
 def test_hard_outputs_against_enumeration(prior):
     x = np.random.default_rng(0).random((200, 2))
     splits = np.array([x[:, column] > cut for column in (0, 1) for cut in GRID])
@@ -249,9 +250,8 @@ def test_a_starved_sampler_is_right_or_says_so(either_sampler):
     assert result.bound > 0.49
 
 
-@pytest.mark.parametrize(
-    "law", [long(dist.HalfCauchy()), dist.LogNormal(0, 3)], ids=["cauchy", "wide"]
-)
+@pytest.mark.parametrize("law", [dist.HalfCauchy(), dist.LogNormal(0, 3)], ids=["cauchy", "wide"])
+@pytest.mark.long
 def test_a_random_scale_of_the_scores_changes_no_mass(law):
     def prior(x):
         w = numpyro.sample("w", dist.Normal().expand([20]).to_event(1))

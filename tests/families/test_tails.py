@@ -87,11 +87,11 @@ CASES = {
     ),
     "a sampled location": (sampled_location, 0.02, integrate.quad(above, -2, -1)[0]),
 }
-LONG = {"a sampled location": pytest.mark.long}
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=LONG.get(n, ())) for n in CASES])
+@pytest.mark.parametrize("name", CASES)
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_mass_beyond_a_threshold(name):
     law, x, mass = CASES[name]
     result = pacjax.analyze(lambda x: numpyro.sample("t", law()) - x, [x], [1], effort=0.1)

@@ -33,8 +33,17 @@ def test_its_scores_are_those_of_the_tree_that_its_sites_describe(depth):
         assert scores.tolist() == [2 * walk(draw, row, depth) - 1 for row in x]
 
 
+def check_saved_whole(result, depth, x, path):
+    result.save(path)
+    for prior in (None, priors.tree(depth)):
+        assert (pacjax.load(path, prior).predict(x) == result.predict(x)).all()
+    for other in (priors.tree(depth + 1), priors.linear()):
+        with pytest.raises(ValueError, match="not the prior that was certified"):
+            pacjax.load(path, other)
+
+
 @pytest.mark.slow
-def test_the_mass_of_a_stump():
+def test_the_mass_of_a_stump(tmp_path):
     """The root is split, on the one column, between the classes, with both leaves right."""
     x = np.random.default_rng(0).random((60, 1))
     result = pacjax.analyze(priors.tree(1), x, x[:, 0] > 0.5, tolerance=0, effort=0.6)
@@ -44,9 +53,11 @@ def test_the_mass_of_a_stump():
     gap = np.diff(np.interp([rows[rows < 0.5].max(), rows[rows > 0.5].min()], quantiles, ranks))
     assert abs(result.log_mass - math.log(0.9 * gap[0] / 4)) < 3.5 * result.log_mass_se < 0.3
     assert result.num_certified == 40
+    check_saved_whole(result, 1, x, tmp_path / "stump.nc")
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_it_finds_a_planted_tree_at_any_scale_and_is_saved_whole(tmp_path):
     result = pacjax.analyze(priors.tree(2), X[:200], Y[:200], test=(X[200:], Y[200:]), effort=0.3)
     assert result.target == "version space" and result.test_loss < 0.05 < result.bound < 0.13
@@ -55,12 +66,7 @@ def test_it_finds_a_planted_tree_at_any_scale_and_is_saved_whole(tmp_path):
     assert np.median(draws["threshold"][:, 0]) == pytest.approx(4000, abs=200)
     few = {name: values[:3] for name, values in draws.items()}
     assert Predictive(priors.tree(2), few)(jax.random.key(0), X) == {}
-    result.save(path := tmp_path / "tree.nc")
-    for prior in (None, priors.tree(2)):
-        assert (pacjax.load(path, prior).predict(X) == result.predict(X)).all()
-    for other in (priors.tree(3), priors.linear()):
-        with pytest.raises(ValueError, match="not the prior that was certified"):
-            pacjax.load(path, other)
+    check_saved_whole(result, 2, X, tmp_path / "tree.nc")
 
 
 @pytest.mark.parametrize("depth", [0, 7, 2.5])
