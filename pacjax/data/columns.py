@@ -63,8 +63,8 @@ def _own_rule(cells: Any) -> Rule | None:
         return Rule("number", CONVENTIONS["number"])
     filled = (cells := np.asarray(cells, object))[~is_among(cells, NO_VALUE)]
     for kind, both in CONVENTIONS.items():
-        readings = [Rule(kind, (convention,)).read(filled) for convention in both]
-        if is_measured(np.fmax(*readings), len(filled)):
+        readings = np.array([Rule(kind, (convention,)).read(filled) for convention in both])
+        if is_measured(np.fmax.reduce(readings), len(filled)):
             unread = np.isnan(readings).sum(axis=1)
             return Rule(kind, tuple(np.compress(unread == unread.min(), both).tolist()))
     return None

@@ -141,10 +141,11 @@ class UserKernel(Kernel):
             return 0.0
         # The variance comes from a blank row, so that it cannot be a statistic of the sample.
         blank, probe = np.ones_like(features[:1]), features
+        as_rows: Any = jnp.asarray if form.traceable else np.array
         with devices.host_float64(), np.errstate(all="ignore"):
             at_blank, (alone, paired) = (
                 [_as_float64(self._apply({}, *args)) for args in ((rows, None), (rows, rows))]
-                for rows in map(jnp.asarray if form.traceable else np.array, (blank, probe))
+                for rows in map(as_rows, (blank, probe))
             )
         noise = float(at_blank[0].item() - at_blank[1].item())
         noise = noise if noise > _LEAST_NOISE * at_blank[0].item() else 0.0

@@ -39,7 +39,7 @@ def arrange(cells: np.ndarray, places: pd.Index, sizes: np.ndarray, request: Req
     notes += [f"Skipped what is above the header, {places.name} {places[start - 1]}."] * (start > 1)
     if header:
         names, width = head[start - 1].tolist(), sizes[start - 1]
-        last = np.flatnonzero(head[start - 1] != "")[-1]
+        last = int(np.flatnonzero(head[start - 1] != "")[-1])
     if separator and width == 1 and fold(names[0]) != fold(target):
         raise ValueError("It reads as one column. Give the character between cells as --separator.")
     check_distinct(filter(None, names), _NO_HEADER)

@@ -76,8 +76,9 @@ class Stiffness(NamedTuple):
         if count < len(self.basis):
             variances[count:] = variances[count:].mean()
             # A few particles miss some of a group of like directions, which are neighbours here.
-            around = ndimage.uniform_filter1d(variances[:count], _NEIGHBOURS, mode="nearest")
-            variances[:count] = np.maximum(variances[:count], around)
+            own = variances[:count]
+            around = ndimage.uniform_filter1d(own, _NEIGHBOURS, mode="nearest")
+            np.maximum(own, around, out=own)
         variances = self.variances + _NEWS * (variances - self.variances)
         if count < len(self.basis):
             return self._replace(variances=variances)

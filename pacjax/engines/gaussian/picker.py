@@ -77,7 +77,8 @@ class Picker(NamedTuple):
                 merits = -log_ratios - self.price * self.design.totals(weights)
             new = [weights, log_ratios, merits, merits + rng.exponential(size=len(merits))]
             new = [np.concatenate(pair) for pair in zip(held, new, strict=True)] if held else new
-            held = [part[np.sort(np.argsort(-new[-1])[: _NUM_KEPT + 1])] for part in new]
+            kept = np.sort(np.argsort(-new[-1])[: _NUM_KEPT + 1])
+            held = [part[kept] for part in new]
         weights, log_ratios, merits, _ = (np.delete(a, held[-1].argmin(), axis=0) for a in held)
         return weights, log_ratios + np.minimum(merits - held[-1].min(), 0)
 

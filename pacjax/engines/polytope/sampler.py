@@ -161,7 +161,8 @@ def draw(
             corner = np.ascontiguousarray(proposal.factor[start:stop, start:stop])
             uniforms = np.maximum(rng.random(means.shape), 2.0**-54)
             for j, i in enumerate(range(start, stop)):
-                a = np.add(means[j], corner[j, :j] @ noise[start:i], out=means[j])
+                a, drawn = means[j], noise[start:i]
+                a += corner[j, :j] @ drawn
                 normal, log_step = _step(z_starts[i] + z_slopes[i] * a, log_floors[i], uniforms[j])
                 noise[i] = normal / roots[i] + (gains[i] * a - shifts[i])
                 log_weights += log_step

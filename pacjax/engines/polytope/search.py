@@ -140,13 +140,13 @@ class Trials:
         log_masses = np.array([o.run.path[-1] for o in found])
         if not len(live := log_masses[np.isfinite(log_masses)]):
             return Trial(recipe, math.inf, math.inf, 0.0, errors)
-        variance = max(variance, np.var(live, ddof=1) if len(live) > 1 else 0.0)
+        larger = max(variance, np.var(live, ddof=1) if len(live) > 1 else 0.0)
         means = [(o.run.log_potential.mean(), o.errors.mean()) for o in found]
         log_potential, loss = special.softmax(log_masses) @ np.array(means)
         kl = log_potential - special.logsumexp(log_masses) + math.log(num_runs)
         hard = recipe.target.kind == "version space"
         bound = self.events.hard_bound(kl) if hard else self.events.soft_bound(loss, kl)
-        return Trial(recipe, bound, variance * _NUM_PARTICLES, share, errors)
+        return Trial(recipe, bound, larger * _NUM_PARTICLES, share, errors)
 
     @functools.cached_property
     def _soft(self) -> Trial | None:

@@ -51,7 +51,8 @@ def row_scales(cov: np.ndarray) -> np.ndarray:
 def check_symmetric(cov: np.ndarray, name: str) -> None:
     scales = row_scales(cov)
     for part in spans(len(cov), _TILE):
-        gaps = np.abs(cov[:, part] - cov[part].T) / np.outer(scales, scales[part])
+        own, gaps = scales[part], cov[:, part] - cov[part].T
+        gaps = np.abs(gaps) / np.outer(scales, own)
         if gaps.max() > _MAX_DEFECT:
             i, j = np.add(np.unravel_index(gaps.argmax(), gaps.shape), (0, part.start))
             raise ValueError(
@@ -65,7 +66,10 @@ def submatrix(cov: np.ndarray, rows: np.ndarray) -> np.ndarray:
     values = np.empty((len(rows), len(rows)), order="F")
     columns = cov.T if cov.flags.f_contiguous else cov
     for part in spans(len(rows), _COPIED):
-        values.T[part] = np.take(columns[rows[part]], rows, axis=1)
+        places = rows[part]
+        block = columns[places]
+        block = block.take(rows, axis=1)
+        values.T[part] = block
     return values
 
 
