@@ -19,12 +19,12 @@ def outputs(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 
-# As long as the others together. test_examples.py has a model like its own.
-LONG = {"6_from_a_model_to_a_paper": pytest.mark.long}
+# The longest three, by their numbers.
+LONG = dict.fromkeys("346", pytest.mark.long)
 
 
 @pytest.mark.parametrize(
-    "path", [pytest.param(p, id=p.stem, marks=LONG.get(p.stem, ())) for p in NOTEBOOKS]
+    "path", [pytest.param(p, id=p.stem, marks=LONG.get(p.stem[0], ())) for p in NOTEBOOKS]
 )
 def test_it_runs_and_is_stored_with_its_outputs(path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND", raising=False)

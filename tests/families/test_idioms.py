@@ -111,8 +111,8 @@ KNOWN = {
     "matrix": (matrix, np.eye(25), np.ones(25), -17.329),
     "a vague precision": (vague, EYE, PLUS, -4.159),
 }
-# test_models.py has a likelihood of three classes, and the law of a small gamma.
-LONG = dict.fromkeys(("softmax", "a vague precision"), pytest.mark.long)
+# CI has the scores of these likelihoods, and the law of a small gamma, in shorter tests.
+LONG = dict.fromkeys(("softmax", "ordinal", "sharp ordinal", "a vague precision"), pytest.mark.long)
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=LONG.get(n, ())) for n in KNOWN])
@@ -166,7 +166,11 @@ X = np.random.default_rng(0).normal(size=(60, 2))
 Y = X[:, 0] > 0
 
 
-@pytest.mark.parametrize("prior", [regression, priors.rbf(3.0)], ids=["model", "process"])
+@pytest.mark.parametrize(
+    "prior",
+    [regression, pytest.param(priors.rbf(3.0), marks=pytest.mark.long)],
+    ids=["model", "process"],
+)
 @pytest.mark.slow
 def test_a_regression_and_the_scale_of_its_labels(prior):
     def analyze(shift, loss=clipped):
