@@ -7,16 +7,13 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 # Installing skips byte-compiling, so the modules that get used must be cached on first import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test long quick lint notebooks
+.PHONY: demo test quick lint notebooks
 
 demo: $(VENV)/.installed
 	$(BIN)/pacjax demo
 
 test: $(VENV)/.installed-dev
-	$(PYTEST) -m 'not long'
-
-long: $(VENV)/.installed-dev
-	$(PYTEST) -m long
+	$(PYTEST)
 
 quick: $(VENV)/.installed-dev
 	$(PYTEST) -m 'not slow'

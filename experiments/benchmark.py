@@ -54,6 +54,7 @@ _OTHERS = {
 # which two gave no estimate. For gp-1000 they are only cut down to fit the time.
 METHODS: dict[str, dict[str, Callable[[Task], peers.Estimator]]] = {
     "tanh": tuned(100, 1, 1, False, False, 4, 0.8, 0.9),
+    "dozen": tuned(100, 1, 1, False, False, 4, 0.8, 0.9),
     "relu": tuned(100, 1, 1, False, False, 4, 0.8, 0.9),
     "hierarchical": tuned(200, 1, 1, True, True, 16, 0.98, 0.8),
     "tree": tuned(500, 100, 1, target_ess=0.8),
@@ -62,7 +63,7 @@ METHODS: dict[str, dict[str, Callable[[Task], peers.Estimator]]] = {
     "orthant-200": tuned(num_moves=1, num_leapfrogs=8, target_ess=0.9, power=1) | _OTHERS,
     "gp-1000": tuned(num_particles=100, num_moves=1, target_ess=0.9),
 }
-_NON_LINEAR = ("tanh", "relu", "hierarchical", "tree", "digits-mlp")
+_NON_LINEAR = ("tanh", "dozen", "relu", "hierarchical", "tree", "digits-mlp")
 
 
 def measure(task: str, method: str, limit: float) -> list[tuple[float, float]]:

@@ -55,21 +55,27 @@ def moons() -> Task:
     return Task(prior, x, y == 1, scores, x, 65, False)
 
 
-def _network(prior: Any, x: np.ndarray, y: np.ndarray, width: int) -> Task:
+def _network(x: np.ndarray, y: np.ndarray, width: int, activation: str = "relu") -> Task:
     """`priors.mlp` with one hidden layer."""
     size = x.shape[1] * width
+    unit, gain = {"relu": (jax.nn.relu, 2), "tanh": (jnp.tanh, 1)}[activation]
 
     def scores(z: Array, x: Array) -> Array:
-        weights = z[:size].reshape(-1, width) * math.sqrt(2 / x.shape[1])
-        units = jax.nn.relu(x @ weights + 0.1 * z[size : size + width])
+        weights = z[:size].reshape(-1, width) * math.sqrt(gain / x.shape[1])
+        units = unit(x @ weights + 0.1 * z[size : size + width])
         return units @ z[size + width : -1] / math.sqrt(width) + 0.1 * z[-1]
 
-    return Task(prior, x, y, scores, x, size + 2 * width + 1, False)
+    return Task(pacjax.priors.mlp(width, activation), x, y, scores, x, size + 2 * width + 1, False)
+
+
+def dozen() -> Task:
+    x, y = datasets.make_moons(100, noise=0.1, random_state=1)
+    return _network(x, y == 1, 12, "tanh")
 
 
 def relu() -> Task:
     x, y = datasets.make_circles(100, noise=0.08, factor=0.5, random_state=0)
-    return _network(pacjax.priors.mlp(16), x, y == 1, 16)
+    return _network(x, y == 1, 16)
 
 
 def hierarchical() -> Task:
@@ -135,7 +141,7 @@ def _tree_mass() -> float:
 def digits_mlp() -> Task:
     x, y = datasets.load_digits(return_X_y=True)
     rows = np.random.default_rng(0).permutation(len(x))[:1000]
-    return _network(pacjax.priors.mlp(), x[rows] / 16, y[rows] >= 5, 32)
+    return _network(x[rows] / 16, y[rows] >= 5, 32)
 
 
 def gaussian_process() -> Task:
@@ -160,6 +166,7 @@ class Entry(NamedTuple):
 
 TASKS = {
     "tanh": Entry(moons, 100, reference_effort=60),
+    "dozen": Entry(dozen, 100, reference_effort=60),
     "relu": Entry(relu, 100, reference_effort=60),
     "hierarchical": Entry(hierarchical, 100, reference_effort=60),
     "tree": Entry(tree, 100, exact=_tree_mass()),

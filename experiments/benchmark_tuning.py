@@ -16,7 +16,7 @@ from benchmark_peers import Settings, blackjax_smc
 from benchmark_tasks import TASKS, Task
 from scipy import stats
 
-_TUNED = ("tanh", "relu", "hierarchical", "tree")
+_TUNED = ("tanh", "dozen", "relu", "hierarchical", "tree")
 # Each choice of the compiled settings is tried with this many choices of the others.
 _NUM_COMPILED, _NUM_EACH = 12, 3
 # In each round: the settings that go on, and the seconds for each.

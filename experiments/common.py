@@ -79,10 +79,10 @@ class Experiment:
         """What ``work()`` returns, which must be JSON data. ``name`` must hold its settings."""
         digest = hashlib.sha256(f"{name} {self.machine['device']}".encode()).hexdigest()
         path = self.folder / f"{digest[:16]}.json"
-        text = path.read_text() if path.exists() and not self._fresh else None
+        text = path.read_text() if path.exists() and not self._fresh else ""
         if self._distributed:
             text = devices.agree(text)
-        if text is None:
+        if not text:
             print(name, file=sys.stderr, flush=True)
             text = json.dumps({"step": name, "machine": self.machine, "value": self._call(work)})
             if self._writes:

@@ -81,17 +81,47 @@ FAULTS = {
     "the encoder fitted on all rows": Fault(
         "data/study.py", "fit_encoder(x.iloc[aside])", "fit_encoder(x)", "data/test_encoder.py"
     ),
-    "HMC wrong above 256 dimensions": Fault(
-        "engines/anneal/moves.py",
-        "(along - across @ self.basis)",
-        "(along - 0.5 * across @ self.basis)",
+    "a partial rotation that is not orthogonal": Fault(
+        "engines/anneal/rotations.py",
+        "reflections @ np.triu(triangle)",
+        "reflections @ np.triu(triangle) * 0.9",
         "engines/test_power.py",
     ),
     "a rejected particle keeps its direction": Fault(
         "engines/anneal/moves.py",
-        "momentum=-momentum",
+        "momentum=jax.tree.map(jnp.negative, momentum)",
         "momentum=momentum",
         "engines/test_power.py",
+    ),
+    "a folded layer's unseen weights left at zero": Fault(
+        "engines/anneal/run.py",
+        "fresh = rng.standard_normal(",
+        "fresh = 0 * rng.standard_normal(",
+        "engines/test_power.py",
+    ),
+    "every stage rolls the same dice": Fault(
+        "engines/anneal/stages.py",
+        "segment.first + i",
+        "segment.first * 0",
+        "engines/test_power.py",
+    ),
+    "resampling with no random offset": Fault(
+        "engines/anneal/stages.py",
+        "_resample(weighted, dice[::size, 0])",
+        "_resample(weighted, 0 * dice[::size, 0])",
+        "engines/test_power.py",
+    ),
+    "a batch's runs resampled from the first one's particles": Fault(
+        "engines/anneal/stages.py",
+        "parents + size * jnp.arange(num_runs)[:, None]",
+        "parents + 0 * jnp.arange(num_runs)[:, None]",
+        "engines/test_power.py",
+    ),
+    "two rivals' priors on one delta": Fault(
+        "engines/driver.py",
+        "num_choices=2 * plan.num_choices",
+        "num_choices=plan.num_choices",
+        "engines/test_driver.py",
     ),
     "a guided jump forgets its guide": Fault(
         "engines/anneal/jumps.py", "/ 2 + logs,", "/ 2 + 0 * logs,", "engines/test_power.py"

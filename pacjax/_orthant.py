@@ -11,7 +11,7 @@ from pacjax.certificate.certify import spend
 from pacjax.certificate.ensemble import pool
 from pacjax.data.arrays import Rows, check_inputs, first_equal_row
 from pacjax.data.options import Options
-from pacjax.engines import driver
+from pacjax.engines import choice, driver
 from pacjax.engines.contract import Problem
 from pacjax.errors import NoAgreementError
 from pacjax.families.process.latent import Latent
@@ -68,7 +68,7 @@ def _orthant(cov: Any, mean: Any, options: Options) -> Orthant:
         return Orthant(-math.inf, 0.0, np.zeros((0, size)))
     problem = Problem(latent, Rows(places, ones, ones), options)
     try:
-        plan = next(driver.plans(driver.line_up(problem), problem, spend(options, size), 0.0))
+        plan = next(driver.plans(choice.line_up(problem), problem, spend(options, size), 0.0))
     except NoAgreementError:
         raise NoAgreementError(_EMPTY) from None
     runs = driver.make_runs(plan, options.seed, range(plan.num_runs), False)

@@ -17,7 +17,7 @@ from pacjax.data.arrays import as_working, contradiction, fingerprint
 from pacjax.data.options import Options, clock_for
 from pacjax.data.randomness import BASELINE, generator, resample
 from pacjax.data.study import Study, make_study
-from pacjax.engines import driver
+from pacjax.engines import choice, driver
 from pacjax.engines.contract import Problem
 from pacjax.errors import RETRY, NoAgreementError
 from pacjax.families.base import Family
@@ -65,8 +65,8 @@ def analyze(
             the tightest target, or ``"auto"`` for the version space if it is within reach.
         loss: ``loss(scores, y)``, with one value in [0, 1] per row. By default, errors.
         classes: The labels in the order of the scores. By default they are sorted.
-        method: ``"smc"``, ``"gp"``, ``"variational"``, or ``"auto"`` to go by the prior, the
-            sizes and a forecast.
+        method: ``"smc"``, ``"gp"``, ``"variational"``, or ``"auto"`` to go by forecasts of
+            bound and time.
         prior_fraction: The share of the rows to learn the prior on. The rest are certified.
         optimizer: An optax optimiser for learning the prior and for ``"variational"``.
         effort: Scales the work. The error of ``log_mass`` falls as it grows.
@@ -100,7 +100,7 @@ def analyze(
 
 
 def study_for(x: Any, y: Any, test: Any, classes: Any, options: Options) -> Study:
-    driver.check_method(options)
+    choice.check_method(options)
     check_alone(options.clock)
     disk.enable()
     return make_study(x, y, test, classes, options)
@@ -111,7 +111,7 @@ def analyze_study(prior: Any, study: Study, options: Options) -> Result:
         compiled.tidy()
         began, prior_bound = time.perf_counter(), None
         family, study = family_of(prior).of(prior, study, options)
-        lineup = driver.line_up(Problem(family, study.rows, options))
+        lineup = choice.line_up(Problem(family, study.rows, options))
         if study.prior_rows is not None:
             family = family.learn(study.prior_rows, options)
             prior_bound = family.prior_bound(study.rows, options.own_delta)
@@ -137,7 +137,7 @@ def _holdout_bound(family: Family, study: Study, options: Options, dtype: Any) -
     options = dataclasses.replace(options, clock=clock_for(budget))
     family = family.for_rows(study.rows)
     with devices.turn, devices.precision(dtype):
-        lineup = driver.line_up(Problem(family, study.rows, options))
+        lineup = choice.line_up(Problem(family, study.rows, options))
         found = _analyzed(family, lineup, study, options, None, Baselines({}))
     if found.vote_test_loss is None:
         return found.test_bound
@@ -147,7 +147,7 @@ def _holdout_bound(family: Family, study: Study, options: Options, dtype: Any) -
 
 def _analyzed(
     family: Family,
-    lineup: driver.Lineup,
+    lineup: choice.Lineup,
     study: Study,
     options: Options,
     prior_bound: float | None,

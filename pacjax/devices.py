@@ -1,28 +1,33 @@
 """Where work runs: precision, threads, devices and processes.
 
 A unit of work is the same compiled program on the same arguments wherever it runs. That is why a
-seed gives one certificate on any number of devices: in a chaotic sampler, a batch shape that
+seed gives the same runs on any number of devices: in a chaotic sampler, a batch shape that
 changed with the device count would turn rounding into Monte Carlo error.
 """
 
 import contextlib
 import functools
+import io
+import itertools
 import os
-import pickle
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-_RUNS_PER_BATCH = 4
+RUN_AXIS = "runs"
+"""The one axis of a mesh."""
+# What processes send each other.
+_PLAIN = (np.ndarray, np.generic, jax.Array, bool, int, float, str)
 _worker = threading.local()
 
 turn = threading.RLock()
@@ -82,9 +87,108 @@ one_blas_thread = _OneBlasThread()
 """On small matrices BLAS's own threads cost more than they give, and spin between calls."""
 
 
+class Capacity(NamedTuple):
+    """What a kind of device is taken to do. It sizes work, and so must never come from a clock."""
+
+    rate: float
+    """Multiply-adds in a second, of one core or one accelerator."""
+    launch_seconds: float
+    """What a loop's step of some hundred operations takes, however small they are."""
+    num_runs: int
+    """That it does best to take side by side."""
+    most_particles: int
+    """In one run."""
+    memory: float
+    """Bytes."""
+    tile: int
+    """The values of a layer to work on at once. A CPU's must stay in its cache."""
+
+
+CORE = Capacity(
+    rate=3.5e10,
+    launch_seconds=5e-5,
+    num_runs=1,
+    most_particles=256,
+    memory=4e9,
+    tile=1 << 17,
+)
+# From makers' figures for float32, and not from a measurement.
+ACCELERATOR = Capacity(
+    rate=5e12,
+    launch_seconds=2e-4,
+    num_runs=4,
+    most_particles=2048,
+    memory=16e9,
+    tile=1 << 27,
+)
+
+
+def capacity() -> Capacity:
+    """Of the device that work goes to."""
+    device = _first_device()
+    if device.platform == "cpu":
+        return CORE
+    memory = (device.memory_stats() or {}).get("bytes_limit", ACCELERATOR.memory)
+    return ACCELERATOR._replace(memory=memory)
+
+
+def _first_device() -> Any:
+    chosen = jax.config.jax_default_device
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+
+
+def sharing_devices() -> list[Any]:
+    """Those that split a batch of runs: all of every process, or the user's default device."""
+    is_chosen = jax.config.jax_default_device is not None and is_alone()
+    return [_first_device()] if is_chosen else jax.devices()
+
+
 def runs_per_batch() -> int:
-    """Runs to vectorise together. A CPU does better with one run to a core."""
-    return 1 if jax.default_backend() == "cpu" else _RUNS_PER_BATCH
+    """As many as fill every device."""
+    return capacity().num_runs * len(sharing_devices())
+
+
+def num_batches() -> int:
+    """Sharded batches at work at once. XLA keeps only one core busy with small operations."""
+    sharing = sharing_devices()
+    return _num_cores() if len(sharing) == 1 and sharing[0].platform == "cpu" else 1
+
+
+def runs_at_once() -> int:
+    """Of all sharded batches together."""
+    return runs_per_batch() * num_batches()
+
+
+def mesh_for(num_runs: int) -> Mesh:
+    """Of all devices if they can split that many runs evenly, and else of this process's first."""
+    sharing = sharing_devices()
+    return Mesh(sharing if num_runs % len(sharing) == 0 else [_first_device()], (RUN_AXIS,))
+
+
+def _placed(values: T, sharding: NamedSharding) -> T:
+    def place(array: Any) -> jax.Array:
+        return jax.make_array_from_callback(np.shape(array), sharding, lambda part: array[part])
+
+    if sharding.is_fully_addressable:
+        return jax.device_put(values, sharding)
+    return jax.tree.map(lambda leaf: place(leaf if np.ndim(leaf) else np.asarray(leaf)), values)
+
+
+def replicated(values: T, mesh: Mesh) -> T:
+    """A copy on each device. Every process must pass the same values."""
+    return _placed(values, NamedSharding(mesh, PartitionSpec()))
+
+
+def split_by_run(values: T, mesh: Mesh) -> T:
+    """With the first axis split among the devices. Every process must pass the same values."""
+    return _placed(values, NamedSharding(mesh, PartitionSpec(RUN_AXIS)))
+
+
+def fetched(arrays: T) -> T:
+    """Whole and on the host, in every process that holds a part."""
+    if all(leaf.is_fully_addressable for leaf in jax.tree.leaves(arrays)):
+        return jax.device_get(arrays)
+    return multihost_utils.process_allgather(arrays, tiled=True)
 
 
 def num_threads() -> int:
@@ -117,14 +221,14 @@ def spans(total: int, size: int) -> Iterator[slice]:
         yield slice(start, min(start + size, total))
 
 
-def map_here(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
-    """``function`` of each item, on the default device, with a thread for each core."""
-    return _map(function, items, [jax.config.jax_default_device])
+def map_here(function: Callable[[T], U], items: Sequence[T], width: int | None = None) -> list[U]:
+    """``function`` of each item, on the default device, with ``width`` threads or one a core."""
+    return _map(function, items, [jax.config.jax_default_device], width or _num_cores())
 
 
 def map_local(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
     """``function`` of each item, dealt out over this process's devices and cores."""
-    return _map(function, items, own_devices())
+    return _map(function, items, own_devices(), num_threads())
 
 
 def own_devices() -> list[Any]:
@@ -133,8 +237,7 @@ def own_devices() -> list[Any]:
     return jax.local_devices() if many else [jax.config.jax_default_device]
 
 
-def _map(function: Callable[[T], U], items: Sequence[T], devices: list[Any]) -> list[U]:
-    width = max(len(devices), _num_cores())
+def _map(function: Callable[[T], U], items: Sequence[T], devices: list[Any], width: int) -> list[U]:
     dtype, cancelled = working_dtype(), threading.Event()
 
     def work(place: int) -> U:
@@ -151,10 +254,21 @@ def _map(function: Callable[[T], U], items: Sequence[T], devices: list[Any]) -> 
 
 
 def map_everywhere(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
-    """As `map_local`, over all processes of ``jax.distributed``. Each gets every answer."""
+    """As `map_local`, over all processes of ``jax.distributed``. Each gets every answer.
+
+    The answers must be trees of arrays, all of one form.
+    """
     size = jax.process_count()
-    shares = _gather(map_local(function, items[jax.process_index() :: size]))
-    return [shares[place % size][place // size] for place in range(len(items))]
+    if size == 1 or not items:
+        return map_local(function, items)
+    # A process with no item of its own repeats one, to learn that form.
+    own = map_local(function, items[jax.process_index() :: size] or items[:1])
+    form = jax.tree.structure(own[0])
+    shares = [iter(leaves) for leaves in _gather(jax.tree.leaves(own))]
+    return [
+        jax.tree.unflatten(form, itertools.islice(shares[place % size], form.num_leaves))
+        for place in range(len(items))
+    ]
 
 
 def own_share(num_items: int) -> int:
@@ -163,18 +277,37 @@ def own_share(num_items: int) -> int:
 
 
 def agree(value: T) -> T:
-    """The first process's value. Hosts may round differently, but must follow one plan."""
-    if jax.process_count() == 1:
+    """The first process's value. Hosts may round differently, but must follow one plan.
+
+    It must be None, or a tree of one form in every process. Only its arrays, numbers and strings
+    are sent, and they may differ in size.
+    """
+    if is_alone():
         return value
-    return _gather(value if jax.process_index() == 0 else None)[0]
+    leaves, form = jax.tree.flatten(value)
+    places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, _PLAIN)]
+    sent = [leaves[place] for place in places] if jax.process_index() == 0 else []
+    messages = _gather([str((form, places)), *sent])
+    if messages[0][0] == str((jax.tree.structure(None), [])):
+        return cast(T, None)
+    if any(message[0] != messages[0][0] for message in messages):
+        raise ValueError(
+            "The processes came to plans of different forms. Give each the same data, prior, "
+            "options and seed, and the same kind of device."
+        )
+    for place, array in zip(places, messages[0][1:], strict=True):
+        own = leaves[place]
+        leaves[place] = array.item() if type(own) in (bool, int, float, str) else array[()]
+    return jax.tree.unflatten(form, leaves)
 
 
-def _gather(value: Any) -> list[Any]:
-    """Every process's value. Sent as bytes, so that float64 survives devices that lack it."""
-    if jax.process_count() == 1:
-        return [value]
-    message = np.frombuffer(pickle.dumps(value), np.uint8)
+def _gather(arrays: Sequence[Any]) -> list[list[np.ndarray]]:
+    """Every process's arrays. Sent as bytes, so that float64 survives devices that lack it."""
+    packed = io.BytesIO()
+    np.savez(packed, *arrays)
+    message = np.frombuffer(packed.getvalue(), np.uint8)
     with jax.default_device(None):
         sizes = multihost_utils.process_allgather(np.int32(len(message)))
         padded = multihost_utils.process_allgather(np.pad(message, (0, sizes.max() - len(message))))
-    return [pickle.loads(row[:size].tobytes()) for row, size in zip(padded, sizes, strict=True)]
+    files = (io.BytesIO(row[:size].tobytes()) for row, size in zip(padded, sizes, strict=True))
+    return [list(np.load(file, allow_pickle=False).values()) for file in files]

@@ -12,11 +12,11 @@ from numpyro import handlers
 from numpyro.infer.mcmc import MCMCKernel
 
 from pacjax import devices
-from pacjax.engines.anneal import jumps, moves
-from pacjax.engines.anneal.frames import Stiffness
+from pacjax.engines.anneal import moves, stages
 from pacjax.engines.anneal.inspect import inspect
 from pacjax.engines.anneal.potential import NO_CAP, Potential, Terrain, balanced_offset, evaluate
-from pacjax.engines.anneal.work import num_particles
+from pacjax.engines.anneal.rotations import Rotation
+from pacjax.engines.anneal.stiffness import Stiffness
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.model.family import ModelFamily
 from pacjax.result import Result
@@ -73,27 +73,31 @@ class VersionSpaceKernel(MCMCKernel):
         assert isinstance(family, ModelFamily)
         self._call, self._example = family.guard.call, classifiers.inputs(rows.x[:2])
         with devices.precision(classifiers.hypotheses.dtype):
-            terrain = Terrain.of(classifiers, rows)
-            self._terrain, basis, _ = inspect(terrain, 2 * num_particles(terrain), 0)
-            self._fit_moves(basis)
+            # With no block for a matrix, a draw's noise can be taken apart and put together again.
+            inspection = inspect(Terrain.of(classifiers, rows), matrices=(), seed=0)
+            self._terrain = inspection.terrain
+            self._fit_moves(inspection.rotations)
 
-    def _fit_moves(self, basis: np.ndarray) -> None:
+    def _fit_moves(self, rotations: tuple[Rotation, ...]) -> None:
         """Soften the walls as far as the nearest typically lies, and fit a frame to the draws."""
-        terrain, stiffness = self._terrain, Stiffness.of_prior(basis)
+        terrain = self._terrain
+        stiffness = Stiffness.of_prior(terrain.arrangement, rotations)
         z = jnp.asarray(self._particles[:: math.ceil(len(self._particles) / _MAX_FITTED)])
-        gaps = np.where(terrain.walls, evaluate(terrain, z).gaps, np.inf)
+        gaps = np.where(terrain.walls, evaluate(terrain, *self._parts(z)).gaps, np.inf)
         nearest = float(np.median(np.abs(gaps).min(axis=(1, 2))))
         self._steer = Potential(1.0, 1 / nearest, balanced_offset(NO_CAP))
-        gradient = moves.gradient(terrain, self._steer, *self._parts(z, len(basis)))
-        for _ in range(_NUM_REFITS if len(basis) else 0):
-            forces = np.asarray(stiffness.frame(1.0).pull_back(gradient))
-            stiffness = stiffness.updated(np.array_split(forces, 2)).turned()
-        self._frame = stiffness.frame(1.0)._replace(steps=stiffness.scales.astype(z.dtype))
+        gradient = moves.gradient(terrain, self._steer, *self._parts(z))
+        for _ in range(_NUM_REFITS if terrain.arrangement.num_smooth else 0):
+            forces = moves.by_column(stiffness.frame(1.0, z.dtype).coordinates(gradient))
+            stiffness = stiffness.updated(np.array_split(np.asarray(forces), 2)).turned()
+        self._frame = moves.Frame(stiffness.rotations, stiffness.scales.astype(z.dtype))
 
-    def _parts(self, z: Array, num_smooth: int) -> list[Array]:
+    def _parts(self, z: Array) -> tuple[moves.Blocks, Array]:
         """The variables with a gradient, and the flat ones."""
-        order = self._terrain.order
-        return jnp.split(z if order is None else z[:, np.argsort(order)], [num_smooth], axis=1)
+        arrangement = self._terrain.arrangement
+        ordered = z if arrangement.order is None else z[:, np.argsort(arrangement.order)]
+        smooth, flat = jnp.split(ordered, [arrangement.num_smooth], axis=1)
+        return arrangement.unflattened(smooth), flat
 
     def model(self, *_args: Any, **_kwargs: Any) -> None:
         """The prior on two rows. ``arviz.from_numpyro`` reads the sites' plates from it."""
@@ -122,13 +126,11 @@ class VersionSpaceKernel(MCMCKernel):
         place = jax.random.categorical(pick, jnp.where(allowed, self._log_counts, -jnp.inf))
         z = jnp.asarray(self._particles)[place][None]
         step_size, zero = jnp.asarray(_FIRST_STEP_SIZE, z.dtype), jnp.zeros((), z.dtype)
-        (smooth, flat), frame = self._parts(z, len(self._frame.basis)), self._frame
-        position = smooth @ frame.basis
-        if len(frame.steps) > len(frame.transposed):
-            position = jnp.concatenate([position, smooth], axis=1)
-        walkers = moves.Walkers(
-            position, 0 * position, flat, evaluate(self._terrain, z), zero[None]
-        )
+        smooth, flat = self._parts(z)
+        position = self._frame.coordinates(smooth)
+        momentum = jax.tree.map(jnp.zeros_like, position)
+        fit = evaluate(self._terrain, smooth, flat)
+        walkers = moves.Walkers(position, momentum, flat, fit, zero[None])
         counts = jnp.zeros((), int), jnp.asarray(num_warmup)
         return _Chain(counts[0], self._values(z), walkers, step_size, zero, counts[1], key)
 
@@ -152,22 +154,12 @@ class VersionSpaceKernel(MCMCKernel):
             return start(rng_key, allowed, num_warmup)
 
     def _move(self, step_size: Array, walkers: moves.Walkers, key: Array) -> tuple[Any, Array]:
-        terrain, dtype, keys = self._terrain, self._particles.dtype, jax.random.split(key, 4)
+        terrain = self._terrain
+        arrangement = terrain.arrangement
         steps = jnp.minimum(step_size * self._frame.steps, _MAX_STEP)
-        frame, chance = self._frame._replace(steps=steps), jnp.ones(1, dtype)
-
-        def dice(first: int, *shapes: tuple[int, ...]) -> tuple[Array, Array]:
-            normals = jax.random.normal(keys[first], shapes[0], dtype)
-            return normals, jax.random.uniform(keys[first + 1], shapes[1], dtype)
-
-        if len(steps):
-            own = dice(0, walkers.position.shape, (2, 1))
-            walkers, chance, _ = moves.hamiltonian_move(
-                terrain, _INSIDE, self._steer, frame, walkers, *own
-            )
-        if num_flat := walkers.flat.shape[1]:
-            blind = jumps.JumpDice(*dice(2, *jumps.JumpDice.shapes(1, num_flat)[:2]))
-            walkers = jumps.jump(terrain, _INSIDE, frame, walkers, blind)
+        frame = self._frame._replace(steps=steps)
+        dice = moves.roll(key, (1, stages.num_dice(arrangement)), self._particles.dtype)
+        walkers, chance, _ = stages.move(terrain, _INSIDE, self._steer, frame, walkers, dice)
         return walkers, chance[0]
 
     def _step(self, state: _Chain) -> _Chain:
@@ -178,9 +170,9 @@ class VersionSpaceKernel(MCMCKernel):
         gain = jnp.where(state.i < state.num_warmup, _GAIN / jnp.sqrt(state.i + _DELAY), 0)
         step_size = state.step_size * jnp.exp(gain * (chance - _ACCEPTANCE))
         step_size = jnp.minimum(step_size, 1.0).astype(dtype)
-        values = self._values(
-            moves.noise_at(self._terrain, self._frame.variables(walkers.position), walkers.flat)
-        )
+        variables = self._frame.variables(walkers.position)
+        pieces = self._terrain.arrangement.pieces(variables, walkers.flat)
+        values = self._values(jnp.concatenate(pieces, axis=1))
         return _Chain(state.i + 1, values, walkers, step_size, chance, state.num_warmup, key)
 
     def sample(self, state: _Chain, model_args: Any, model_kwargs: Any) -> _Chain:

@@ -264,6 +264,8 @@ def result_of(making: Making, found: Certificate, baselines: Baselines) -> Resul
     warnings = [*making.warnings, *family.warnings(draws.particles, draws.counts, study)]
     if options.loss is None:
         warnings += usefulness.check_errors(figures, draws, family.classifiers, study)
+    if plan.forgone:
+        warnings.append(plan.forgone)
     warnings += poor
     warnings += diagnostics.check_counts(masses, evaluation)
     warnings += [_INTERRUPTED.format(len(masses))] * making.interrupted

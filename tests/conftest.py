@@ -40,6 +40,15 @@ def caches_last_the_file():
     compiled.tidy()
 
 
+@pytest.fixture
+def accelerator(monkeypatch):
+    """The CPU is given an accelerator's runs, particles and tiles."""
+    from pacjax import devices
+
+    monkeypatch.setattr(devices, "capacity", lambda: devices.ACCELERATOR)
+    monkeypatch.setattr(devices, "num_batches", lambda: 1)
+
+
 @pytest.fixture(scope="module")
 def unoptimised():
     """For a file of many models and few rows, which take longer to optimise than to run."""

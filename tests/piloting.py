@@ -10,12 +10,13 @@ from pacjax.data.options import Options
 from pacjax.data.study import make_study
 from pacjax.engines.contract import Problem
 from pacjax.families.table import family_of
+from pacjax.progress.bar import untracked
 
 
-def make_engine(kind, prior, x, y, **settings):
+def make_engine(kind, prior, x, y, classes=(0, 1), **settings):
     options = Options(progress=False, **settings)
-    study = make_study(x, y, None, [0, 1], dataclasses.replace(options, prior_fraction=0))
+    study = make_study(x, y, None, list(classes), dataclasses.replace(options, prior_fraction=0))
     with devices.precision(np.float32):
         family, study = family_of(prior).of(prior, study, options)
     events = spend(options, len(x), kind.soft_only)
-    return kind(Problem(family, study.rows, options), events, lambda: None)
+    return kind(Problem(family, study.rows, options), events, untracked)

@@ -54,7 +54,6 @@ def moons():
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_curved_priors_beat_the_linear_one_on_noisy_moons():
     moons = on_moons(priors.mlp((8,), "tanh"))
     assert list(moons.table.index[-2:]) == ["linear", "broken"]
@@ -100,7 +99,6 @@ def test_refusals():
     ids=["cancer", "cancer-raw"],
 )
 @pytest.mark.slow
-@pytest.mark.long
 def test_noisy_tables_get_a_useful_soft_target(data, most):
     x, y, test = data()
     result = pacjax.analyze(priors.linear(), x, y, test=test, effort=0.2)

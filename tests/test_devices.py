@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import signal
 import socket
@@ -39,9 +40,7 @@ def finish(*processes):
     return [json.loads(output.splitlines()[-1]) for output, _ in outputs]
 
 
-@pytest.mark.parametrize(
-    "names", ["direct,gp,gaussian", pytest.param("annealed,variational", marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize("names", ["direct,gp,gaussian", "annealed,variational"])
 def test_four_devices_in_two_processes_give_the_same_certificate(names):
     script = certify_in_a_process.__file__
     if jax.default_backend() == "cpu":
@@ -72,11 +71,48 @@ def test_work_reaches_every_device_and_importing_changes_nothing():
     assert finish(start("-c", textwrap.dedent(program))) == [[0, 1, 2, 0, 1]]
 
 
-def test_runs_vectorised_as_on_an_accelerator(monkeypatch):
-    monkeypatch.setattr(devices, "runs_per_batch", lambda: 4)
+def test_eight_devices_all_get_work_and_give_the_known_masses():
+    program = """
+        import json, numpy as np, pacjax
+        from pacjax.engines.anneal import stages
+        from pacjax.engines.polytope.direct import Direct
+        Direct.pilot = lambda *_: None
+        advance, shards = stages.advance, set()
+
+        def watched(*args, **more):
+            found = advance(*args, **more)
+            held = found[0].log_weights.addressable_shards
+            shards.update((shard.device.id, len(held), len(shard.data)) for shard in held)
+            return found
+
+        stages.advance = watched
+        prior, found = pacjax.priors.linear(intercept=False), []
+        for x in (np.linalg.cholesky((1 + np.eye(30)) / 2), np.diff(np.eye(10), axis=0)):
+            result = pacjax.analyze(prior, x, np.ones(len(x)), tolerance=0, effort=0.2)
+            runs = result.run_log_masses
+            found.append([result.log_mass, result.log_mass_se, len(runs), len(set(runs))])
+        print(json.dumps([found, sorted(shards)]))
+    """
+    ((found, shards),) = finish(start("-c", textwrap.dedent(program), num_devices=8))
+    assert [shard for shard in shards if shard[1] > 1] == [[device, 8, 1] for device in range(8)]
+    for figures, truth in zip(found, (-math.log(31), -math.lgamma(11)), strict=True):
+        log_mass, error, num_runs, num_distinct = figures
+        assert abs(log_mass - truth) < 3.5 * error < 0.5
+        assert num_runs == num_distinct and num_runs % 8 == 0
+
+
+def test_nothing_that_crosses_processes_is_pickled():
+    with pytest.raises(ValueError, match="allow_pickle=False"):
+        devices._gather([np.array([object()])])
+    ((number, text),) = devices._gather([np.float64(0.1), "plan"])
+    assert (number, text) == (0.1, "plan")
+
+
+def test_runs_side_by_side_as_on_an_accelerator(accelerator, monkeypatch):
     x = np.linalg.cholesky(datasets.equicorrelated(31, 0.5))[:30]
     monkeypatch.setattr("pacjax.engines.polytope.direct.Direct.pilot", lambda *_: None)
-    result = pacjax.analyze(priors.linear(intercept=False), x, np.ones(30), effort=0.1).extend(3)
+    result = pacjax.analyze(priors.linear(intercept=False), x, np.ones(30), effort=0.01)
+    result = result.extend(15 - result.num_runs)
     assert len(set(result.run_log_masses)) == result.num_runs == 15
     assert abs(result.log_mass + np.log(31)) < 3.5 * result.log_mass_se
 
@@ -115,9 +151,9 @@ def test_threads_give_what_one_after_another_gives_and_leave_the_settings():
 def test_ctrl_c_stops_work_that_would_take_hours():
     program = """
         import signal, numpy as np, pacjax
-        from pacjax.engines.anneal import work
+        from pacjax.engines.anneal import spacing
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        work._WORTH = work._MOST = 1e24
+        spacing.WORTH = spacing._MOST_SECONDS = 1e12
         pacjax.analyze(pacjax.priors.linear(), np.ones((60, 3)), np.ones(60), tolerance=0.1)
     """
     process, seen = start("-c", textwrap.dedent(program)), ""

@@ -19,7 +19,6 @@ X, Y, (X_TEST, Y_TEST) = datasets.teacher(60, 3)
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_it_passes_scikit_learns_checks():
     """With a process, which compiles least."""
     why = {"check_classifier_data_not_an_array": "a DataFrame is scaled, and an array is not"}

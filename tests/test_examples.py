@@ -67,7 +67,7 @@ def network(X, Y, width):
         numpyro.sample("Y", dist.Bernoulli(logits=jnp.matmul(hidden, second)).to_event(1), obs=Y)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_bayesian_network_classifier():
     result = certified(functools.partial(network, width=4), X, X[:, 0] + X[:, 1] > 0)
     assert result.single().weights["first"].shape == (3, 4)
@@ -107,7 +107,7 @@ def ordinal(X, Y, num_grades=3):
         numpyro.sample("Y", dist.OrderedLogistic(X * slope, cutpoints), obs=Y)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_an_ordinal_regression():
     result = certified(ordinal, X[:, 0], np.digitize(X[:, 0], [-0.5, 0.5]))
     assert result.predict(np.array([-2.0, 0, 2])).tolist() == [0, 1, 2]

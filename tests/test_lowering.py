@@ -29,7 +29,8 @@ def missed(scores, y):
 # Each with a function that it must reach.
 CASES = {
     "direct": (priors.linear(), Y, {"test": TEST}, "_affine_map"),
-    "annealed": (priors.mlp((4,)), Y, {"tolerance": 0}, "_advance"),
+    "annealed": (priors.mlp((4,)), Y, {"tolerance": 0}, "advance"),
+    "annealed, convolutions": (priors.cnn((3, 1), (300,), 1), Y, {"tolerance": 0}, "advance"),
     "gp": (priors.rbf(3.0), Y, {"method": "smc"}, "_affine_map"),
     "variational": (priors.mlp((4,)), Y, FITTED | {"prior_fraction": 0.3}, "_chunk_losses"),
     "gaussian": (priors.linear(), THREE, FITTED, "totals_of"),

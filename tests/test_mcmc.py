@@ -34,7 +34,6 @@ def test_it_samples_the_prior_inside_the_version_space(result):
     assert (w.mean(), (w**2).mean()) == pytest.approx((math.sqrt(2 / math.pi), 1), rel=0.1)
 
 
-@pytest.mark.long
 def test_vectorised_chains_continue_from_the_samples(result):
     starts = {"w": result.samples["w"][:3]}
     w = explore(result, starts, num_chains=3, chain_method="vectorized")["w"]

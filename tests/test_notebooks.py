@@ -19,13 +19,7 @@ def outputs(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 
-# The longest three, by their numbers.
-LONG = dict.fromkeys("346", pytest.mark.long)
-
-
-@pytest.mark.parametrize(
-    "path", [pytest.param(p, id=p.stem, marks=LONG.get(p.stem[0], ())) for p in NOTEBOOKS]
-)
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_it_runs_and_is_stored_with_its_outputs(path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.read(path, 4)

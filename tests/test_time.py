@@ -41,9 +41,9 @@ def spend(monkeypatch):
 def charging(monkeypatch, owner, name, before):
     function = getattr(owner, name)
 
-    def charged(*args):
+    def charged(*args, **more):
         before(*args)
-        return function(*args)
+        return function(*args, **more)
 
     monkeypatch.setattr(owner, name, charged)
 
@@ -51,7 +51,7 @@ def charging(monkeypatch, owner, name, before):
 @pytest.mark.parametrize("budget", [20, 60])
 @pytest.mark.slow
 def test_the_annealer_fills_its_budget(budget, spend, monkeypatch):
-    charging(monkeypatch, stages, "advance", lambda *args: spend(0.02 * int(args[3])))
+    charging(monkeypatch, stages, "advance", lambda *args: spend(0.02 * int(args[2].count)))
     result = pacjax.analyze(priors.mlp((4,)), X, Y, tolerance=0, max_seconds=budget)
     assert 0.8 * budget < result.seconds < 1.05 * budget
     assert result.num_runs >= 4 and f"sized for {budget} seconds" in result.notes[-1]
@@ -59,7 +59,7 @@ def test_the_annealer_fills_its_budget(budget, spend, monkeypatch):
 
 @pytest.mark.slow
 def test_too_little_time_is_said_early_with_a_time_that_does(spend, monkeypatch):
-    charging(monkeypatch, stages, "advance", lambda *args: spend(0.5 * int(args[3])))
+    charging(monkeypatch, stages, "advance", lambda *args: spend(0.5 * int(args[2].count)))
     with pytest.raises(TimeoutError, match="max_seconds=20 is too short") as caught:
         pacjax.analyze(priors.mlp((4,)), X, Y, max_seconds=20)
     assert time.perf_counter() < 15 and isinstance(caught.value, ValueError)

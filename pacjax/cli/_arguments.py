@@ -9,7 +9,7 @@ from pacjax import __version__
 from pacjax.engines.table import methods
 
 PRIOR_NAMES: tuple[str, ...] = ("linear", "mlp", "rbf", "rbf-short", "rbf-long", "nngp", "conv_gp")
-PRIOR_NAMES += ("additive", "sparse", "smooth", "shapes", "textures", "tree")
+PRIOR_NAMES += ("additive", "sparse", "smooth", "shapes", "textures", "tree", "cnn")
 _HELD = 0.2
 
 
@@ -96,7 +96,7 @@ def _add_analysis(parser: argparse.ArgumentParser, action: Any, priors: str) -> 
         "--method",
         str,
         "auto",
-        "the engine; auto goes by the prior, the sizes and a forecast",
+        "the engine; auto goes by forecasts of bound and time",
         choices=methods(),
     )
     add("--effort", _positive, 1.0, "scales the work")

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import ClassVar, Literal, NamedTuple
 
+import jax
 import numpy as np
 
 from pacjax.bounds.events import Events
@@ -23,12 +24,19 @@ from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.process.latent import Latent
 from pacjax.progress.bar import Tick
 
+WORTH = 16.0
+"""At effort 1, the seconds of one core or accelerator that it is worth to take 1% off a bound."""
+_ROUGH = 0.1
 
+
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Target:
     """What the prior is conditioned on, or tilted by."""
 
-    kind: Literal["version space", "tolerance set", "gibbs", "probit", "variational"]
+    kind: Literal["version space", "tolerance set", "gibbs", "probit", "variational"] = (
+        dataclasses.field(metadata={"static": True})
+    )
     value: float = 0.0
     """A set's largest total training loss; Gibbs's nats per unit of loss; probit's noise scale."""
 
@@ -74,9 +82,9 @@ class Plan(NamedTuple):
     """A pure function of the key, safe on any thread."""
     num_runs: int
     num_steps: int = 0
-    """How often a run ticks."""
+    """The steps that a run, or a batch of them, ticks off."""
     run_together: Callable[[Sequence[Key], Tick], list[Run]] | None = None
-    """Several runs at once, which an accelerator does faster."""
+    """Several runs at once, which it splits among all devices and processes by itself."""
     family: Family | None = None
     num_choices: int = 1
     """If the pilot chose its prior: that one, and among how many. δ is divided by that number."""
@@ -87,6 +95,8 @@ class Plan(NamedTuple):
     lacks: str = ""
     """What the runs have too few of, if the pilot expects them to disagree."""
     notes: tuple[str, ...] = ()
+    forgone: str = ""
+    """The driver's warning, if an exact engine might have done better."""
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -145,21 +155,38 @@ class Engine(abc.ABC):
     """If so, it is never asked for a set, and all of δ goes to Maurer's event."""
     refusal: ClassVar[str] = ""
     """The error for a problem that it does not support."""
+    looseness: ClassVar[float] = 0.0
+    """Of a fitted engine: the share of its bound that an exact one is likely to take off."""
+
+    @classmethod
+    def is_rough(cls) -> bool:
+        """Whether its bound says more about the engine than about the prior."""
+        return cls.looseness >= _ROUGH
 
     @staticmethod
     def supports(problem: Problem) -> bool:
-        """Like `suits`, it decides how δ is spent, and so may read no row's content."""
+        """Like the four that follow, it decides how δ is spent, so may read no row's content."""
         return True
 
     @staticmethod
     def suits(problem: Problem) -> bool:
-        """Whether ``method="auto"`` should start with it."""
+        """Whether ``method="auto"`` may take it."""
         return True
 
     @staticmethod
-    def rivals(problem: Problem) -> bool:
-        """Whether ``method="auto"`` should set its forecast against the engines that do suit."""
+    def seconds(problem: Problem) -> float | None:
+        """A forecast at effort 1, for one core or accelerator; None for that of the next engine."""
+        return None
+
+    @staticmethod
+    def is_needed(problem: Problem) -> bool:
+        """Of a fitted engine: whether the prior is one that is made for it."""
         return False
+
+    @staticmethod
+    def rivals(problem: Problem) -> bool:
+        """Of a fitted engine: whether its forecast may be set against an exact engine's."""
+        return True
 
     @abc.abstractmethod
     def pilot(self, goal: Goal) -> Candidate | None:

@@ -1,21 +1,20 @@
-"""The one driver: it picks the engines, applies ``tolerance``, and makes the runs of a plan."""
+"""The one driver: it asks a lineup's engines, applies ``tolerance``, and makes a plan's runs."""
 
 import contextlib
 import dataclasses
 import itertools
 import math
-import pkgutil
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from pacjax import devices
 from pacjax.bounds.events import Events
-from pacjax.data.options import Options
 from pacjax.data.randomness import RUNS, key
-from pacjax.engines import table
+from pacjax.engines.choice import Lineup, forgone_warning
 from pacjax.engines.contract import Candidate, Engine, Goal, Plan, Problem, Run
 from pacjax.errors import NoAgreementError
-from pacjax.progress.bar import in_time, track, worth_keeping
+from pacjax.progress.bar import Tick, in_time, track, worth_keeping
 from pacjax.progress.clock import NO_LIMIT, Clock, OutOfTimeError
 
 # The version space is kept until its bound is this many times that of a soft target.
@@ -24,8 +23,13 @@ _PATIENCE = {"auto": 1.2, "best": 1.0}
 _ROUGHNESS = 0.85
 # Under a named method, "auto" keeps a version space that is always in reach, up to a coin's error.
 _USELESS = 0.5
-# Under a time budget: a rival's share of it, and the share by which a run may expect to be late.
-_RIVALS_SHARE, _OVERTIME = 0.8, 0.05
+# Under a time budget: the share of what is left that each of two rivals plans for.
+_RIVALS_SHARE = 0.8
+# A rough engine would fill that share to little purpose, and gets this one.
+_ROUGH_SHARE = 0.25
+# The share of the budget by which a run may expect to be late.
+_OVERTIME = 0.05
+_HALVED = "Two engines with priors of their own were weighed, so Maurer's delta was halved."
 _TRY_BEST = (
     'For data like these, tolerance="best" is likely to give a tighter bound. To keep the better '
     "of two attempts, give each half of delta."
@@ -33,14 +37,6 @@ _TRY_BEST = (
 
 Aim = float | str | None
 """A total training loss, "auto", "best", or None for a soft target."""
-
-
-class Lineup(NamedTuple):
-    method: str
-    engines: list[type[Engine]]
-    """The one that ``method`` names, then those to which it may leave the work."""
-    rival: "Lineup | None" = None
-    """An engine of another method, whose soft target is taken if it is forecast to be tighter."""
 
 
 class Pick(NamedTuple):
@@ -52,35 +48,6 @@ class Pick(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def _lineups(method: str) -> list[Lineup]:
-    engines = [pkgutil.resolve_name(engine) for _, engine in table.ENGINES]
-    lineups = [Lineup(name, engines[place:]) for place, (name, _) in enumerate(table.ENGINES)]
-    return [lineup for lineup in lineups if method in ("auto", lineup.method)]
-
-
-def check_method(options: Options) -> None:
-    if options.method not in table.methods():
-        raise ValueError(f"method must be one of {table.methods()}, but is {options.method!r}.")
-    soft_only = all(lineup.engines[0].soft_only for lineup in _lineups(options.method))
-    if soft_only and not isinstance(options.tolerance, str):
-        raise ValueError(
-            f'method="{options.method}" cannot hold its draws inside a set. Leave tolerance out, '
-            'or use method="smc".'
-        )
-
-
-def line_up(problem: Problem) -> Lineup:
-    auto, rival = problem.options.method == "auto", None
-    for lineup in _lineups(problem.options.method):
-        if not (first := lineup.engines[0]).supports(problem):
-            continue
-        if not auto or first.suits(problem):
-            return lineup._replace(rival=rival)
-        if isinstance(problem.options.tolerance, str) and first.rivals(problem):
-            rival = Lineup(lineup.method, [first])
-    raise ValueError(first.refusal)
-
-
 def plans(lineup: Lineup, problem: Problem, events: Events, limit: Aim) -> Iterator[Plan]:
     """The plan, and then any to fall back on if all of its runs die."""
     yield (plan := _make_plan(lineup, problem, events, limit))
@@ -89,37 +56,81 @@ def plans(lineup: Lineup, problem: Problem, events: Events, limit: Aim) -> Itera
         yield _make_plan(lineup, problem, events, None)
 
 
-def _share_of(problem: Problem, rival: Lineup | None) -> Problem:
+def _engine(kind: type[Engine], problem: Problem, events: Events, tick: Tick) -> Engine:
+    return kind(problem, events, in_time(tick, problem.options.clock))
+
+
+def _with_share(problem: Problem, share: float) -> Problem:
     """Each of two rivals plans for a share of the time left, so that the winner still has some."""
-    if rival is None or not (options := problem.options).clock.is_set:
+    options = problem.options
+    if not options.clock.is_set:
         return problem
-    options = dataclasses.replace(options, clock=options.clock.part(_RIVALS_SHARE))
+    options = dataclasses.replace(options, clock=options.clock.part(share))
     return dataclasses.replace(problem, options=options)
 
 
+def _piloting(label: str, lineup: Lineup, problem: Problem) -> AbstractContextManager[Tick]:
+    options = problem.options
+    seconds = lineup.seconds(problem) / devices.num_batches()
+    return track(label, None, options.progress, options.clock, seconds if seconds < math.inf else 0)
+
+
 def _make_plan(lineup: Lineup, problem: Problem, events: Events, limit: Aim) -> Plan:
-    with track("pilot", None, problem.options.progress, problem.options.clock) as tick:
-        rival, least = lineup.rival, math.inf
-        own, checked = _share_of(problem, rival), in_time(tick, problem.options.clock)
-        if rival and (other := _answer(rival.engines[0](own, events, checked), Goal(None))):
-            least, rivals_plan = other.forecast.bound, other.freeze()._replace(method=rival.method)
-            if other.forecast.conclusive:
-                return rivals_plan
-        own = _share_of(problem, rival)
-        engines = [kind(own, events, in_time(tick, own.options.clock)) for kind in lineup.engines]
-        try:
-            pick = _choose(engines, limit, least)
-            while pick.found.forecast.doubtful and (engines := engines[pick.place + 1 :]):
-                pick = _choose(engines, limit, least)
-        except OutOfTimeError:
-            if least == math.inf:
-                raise
-            return rivals_plan
-        if pick.found.forecast.bound > pick.patience * least:
-            return rivals_plan
-        if pick.found.forecast.bound == math.inf:
-            raise NoAgreementError(_missed(problem, limit, pick.found))
-        plan = pick.found.freeze()
+    if lineup.rival is not None:
+        kind = lineup.rival.engines[0]
+        own = _with_share(problem, _ROUGH_SHARE if kind.is_rough() else _RIVALS_SHARE)
+        with _piloting("fit", lineup.rival, problem) as tick:
+            rival = _answer(_engine(kind, own, events, tick), Goal(None))
+        if rival is not None:
+            return _better_plan(lineup, rival, problem, events, limit)
+    with _piloting("pilot", lineup, problem) as tick:
+        pick = _pick(lineup, problem, events, tick, limit, math.inf)
+        plan = _frozen(pick, lineup, problem, limit)
+    if lineup.forgone is None or pick.found.forecast.conclusive:
+        return plan
+    return plan._replace(forgone=forgone_warning(lineup.forgone, problem))
+
+
+def _better_plan(
+    lineup: Lineup, rival: Candidate, problem: Problem, events: Events, limit: Aim
+) -> Plan:
+    """That of the exact engines, or of the rival that has been fitted."""
+    assert lineup.rival is not None
+    least = rival.forecast.bound
+    plan = fitted = rival.freeze()._replace(method=lineup.rival.method)
+    if not rival.forecast.conclusive:
+        flagged = fitted._replace(forgone=forgone_warning(lineup, problem))
+        with _piloting("pilot", lineup, problem) as tick:
+            try:
+                own = _with_share(problem, _RIVALS_SHARE)
+                pick = _pick(lineup, own, events, tick, limit, least)
+            except OutOfTimeError:
+                plan = flagged
+            else:
+                if pick.found.forecast.bound <= pick.patience * least:
+                    plan = _frozen(pick, lineup, problem, limit)
+                elif lineup.rival.engines[0].is_rough():
+                    plan = flagged
+    if fitted.num_choices == 1 or plan.target.kind == "version space":
+        return plan
+    # The rival has priors of its own, so Maurer's event is claimed for two: each gets half of δ.
+    return plan._replace(num_choices=2 * plan.num_choices, notes=(*plan.notes, _HALVED))
+
+
+def _pick(
+    lineup: Lineup, problem: Problem, events: Events, tick: Tick, limit: Aim, rival: float
+) -> Pick:
+    engines = [_engine(kind, problem, events, tick) for kind in lineup.engines]
+    pick = _choose(engines, limit, rival)
+    while pick.found.forecast.doubtful and (engines := engines[pick.place + 1 :]):
+        pick = _choose(engines, limit, rival)
+    return pick
+
+
+def _frozen(pick: Pick, lineup: Lineup, problem: Problem, limit: Aim) -> Plan:
+    if pick.found.forecast.bound == math.inf:
+        raise NoAgreementError(_missed(problem, limit, pick.found))
+    plan = pick.found.freeze()
     return plan._replace(method=lineup.method, notes=plan.notes + pick.notes)
 
 
@@ -170,7 +181,7 @@ def _batch_size(plan: Plan) -> int:
 
 
 def runs_at_once(plan: Plan) -> int:
-    return _batch_size(plan) * devices.num_threads()
+    return devices.runs_at_once() if plan.run_together else devices.num_threads()
 
 
 def make_runs(
@@ -197,10 +208,10 @@ def make_runs(
         if (runs or finished) and longest > clock.left + _OVERTIME * clock.seconds:
             return None
 
-        def step() -> None:
+        def step(steps: int = 1, seconds_left: float | None = None) -> None:
             if runs or firsts[0] in finished:
                 clock.check()
-            tick()
+            tick(steps)
 
         with contextlib.suppress(OutOfTimeError):
             together = plan.run_together
@@ -210,11 +221,15 @@ def make_runs(
                 worth_keeping.set()
         return finished.get(first)
 
-    num_ticks = devices.own_share(len(firsts)) * plan.num_steps
+    num_own = len(firsts) if plan.run_together else devices.own_share(len(firsts))
+    num_ticks = num_own * plan.num_steps
     try:
         # Each run has a core to itself, and then also rounds the same on any number of them.
         with track("runs", num_ticks, progress, clock) as tick, devices.one_blas_thread():
-            batches = devices.map_everywhere(make, firsts)
+            if plan.run_together:
+                batches = devices.map_here(make, firsts, devices.num_batches())
+            else:
+                batches = devices.map_everywhere(make, firsts)
         finished |= {first: own for first, own in zip(firsts, batches, strict=True) if own}
     finally:
         for first in itertools.takewhile(finished.__contains__, firsts):

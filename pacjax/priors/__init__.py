@@ -1,8 +1,20 @@
 """Ready priors. Any NumPyro model that returns scores is a prior too: see docs/priors.md."""
 
-from pacjax.priors.networks import linear, mlp
+from pacjax.priors.networks import cnn, linear, mlp
 from pacjax.priors.process import conv_gp, gp, manifold, nngp, rbf
 from pacjax.priors.sets import images, tables
 from pacjax.priors.trees import tree
 
-__all__ = ["conv_gp", "gp", "images", "linear", "manifold", "mlp", "nngp", "rbf", "tables", "tree"]
+__all__ = [
+    "cnn",
+    "conv_gp",
+    "gp",
+    "images",
+    "linear",
+    "manifold",
+    "mlp",
+    "nngp",
+    "rbf",
+    "tables",
+    "tree",
+]

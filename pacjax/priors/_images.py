@@ -44,8 +44,8 @@ def checked_shape(image_shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(count("each size in image_shape", size) for size in image_shape)
 
 
-def as_images(x: np.ndarray, image_shape: Sequence[int]) -> np.ndarray:
-    """(rows, height, width, channels)."""
+def as_images(x: Any, image_shape: Sequence[int]) -> Any:
+    """A NumPy or JAX array as (rows, height, width, channels)."""
     shape = tuple(image_shape)
     squeezed = [tuple(n for n in s if n != 1) for s in (x.shape[1:], shape)]
     if squeezed[0] not in (squeezed[1], (math.prod(shape),)):

@@ -1,4 +1,4 @@
-"""Ready NumPyro priors: linear classifiers and fully connected networks."""
+"""Ready NumPyro priors: linear classifiers, fully connected and convolutional networks."""
 
 import dataclasses
 import math
@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
 from pacjax.bounds.checks import count
+from pacjax.priors._images import as_images, checked_shape
 
 # Each with the gain that keeps its layer's variance steady.
 _ACTIVATIONS: dict[str, tuple[Callable[[Array], Array], float]] = {
@@ -55,6 +57,34 @@ def _layer(name: str, units: Array, shape: tuple[int, ...], gain: float) -> Arra
     return units @ weights + _BIAS_SCALE * _normal(f"b{name}", *shape)
 
 
+@dataclasses.dataclass(frozen=True)
+class ConvNetwork:
+    """A NumPyro model whose number of outputs `analyze` sets from the classes."""
+
+    image_shape: tuple[int, ...]
+    channels: tuple[int, ...]
+    kernel_size: int
+    stride: int
+    num_classes: int = 2
+
+    def __call__(self, x: Array) -> Array:
+        outputs = () if self.num_classes == 2 else (self.num_classes,)
+        activation, gain = _ACTIVATIONS["relu"]
+        units = as_images(jnp.asarray(x, float), self.image_shape)
+        for layer, width in enumerate(self.channels):
+            window = (self.kernel_size, self.kernel_size, units.shape[-1])
+            filters = _normal(f"w{layer}", *window, width) * math.sqrt(gain / math.prod(window))
+            units = jax.lax.conv_general_dilated(
+                units,
+                filters,
+                window_strides=(self.stride, self.stride),
+                padding="VALID",
+                dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            )
+            units = activation(units + _BIAS_SCALE * _normal(f"b{layer}", width))
+        return _layer("_out", _flat(units), outputs, 1.0)
+
+
 def linear(*, intercept: bool = True) -> Network:
     """Scores x·w + b, with every weight and the intercept standard normal."""
     return Network(intercept=bool(intercept))
@@ -75,3 +105,45 @@ def mlp(hidden: int | Sequence[int] = (32,), activation: str = "relu") -> Networ
     if len(widths) == 0:
         raise ValueError("hidden lists no layer; for none, use priors.linear().")
     return Network(tuple(count("each width in hidden", width) for width in widths), activation)
+
+
+def cnn(
+    image_shape: Sequence[int],
+    channels: int | Sequence[int] = (8, 16),
+    kernel_size: int = 5,
+    stride: int = 2,
+) -> ConvNetwork:
+    """ReLU convolutions with no padding, and then a dense layer.
+
+    Every site is standard normal. As in `mlp`, filters are scaled by sqrt(2/fan-in), output
+    weights by sqrt(1/fan-in), and biases by 0.1.
+
+    Args:
+        image_shape: (height, width) or (height, width, channels). Rows may be flattened images.
+        channels: The number of filters in each convolution.
+        kernel_size: The side of every filter, in pixels.
+        stride: The step between two places where a filter is applied.
+
+    Raises:
+        ValueError: A convolution's input would be smaller than its filters.
+
+    >>> cnn((28, 28)).channels
+    (8, 16)
+    """
+    shape = checked_shape(image_shape)
+    kernel_size = count("kernel_size", kernel_size)
+    stride = count("stride", stride)
+    widths = np.atleast_1d(channels).tolist()
+    if len(widths) == 0:
+        raise ValueError("channels lists no convolution; for none, use priors.linear().")
+    side = min(shape[:2])
+    for layer in range(len(widths)):
+        if side < kernel_size:
+            raise ValueError(
+                f"Images of shape {shape} are too small for this network: convolution {layer + 1} "
+                f"would get a side of {side}, and kernel_size is {kernel_size}. Use fewer "
+                "convolutions, or a smaller kernel_size or stride."
+            )
+        side = (side - kernel_size) // stride + 1
+    filters = tuple(count("each number in channels", width) for width in widths)
+    return ConvNetwork(shape, filters, kernel_size, stride)

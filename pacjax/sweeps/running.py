@@ -14,7 +14,8 @@ from pacjax.certificate.baselines import COMMONEST
 from pacjax.certificate.record import estimates_mass
 from pacjax.data.options import Options
 from pacjax.data.study import Study
-from pacjax.progress.bar import keeping, worth_keeping
+from pacjax.errors import CHEAPER
+from pacjax.progress.bar import keeping, naming, worth_keeping
 from pacjax.result import Result
 from pacjax.storage import comparisons
 
@@ -44,7 +45,8 @@ def analyze_each(
             own = dataclasses.replace(options, num_priors=len(jobs), clock=clock)
             prior, study = jobs[name]
             try:
-                results[name] = analyze_study(prior, study(), own)
+                with naming(name):
+                    results[name] = analyze_study(prior, study(), own)
             except KeyboardInterrupt:
                 if not (results and devices.is_alone()):
                     raise
@@ -69,10 +71,17 @@ def tabulate(results: dict[Any, Result], failed: Failures) -> pd.DataFrame:
     return pd.DataFrame(list(rows.values()), comparisons.prior_index(rows), _COLUMNS)
 
 
+def _verdict(result: Result) -> str:
+    if any(warning.startswith(CHEAPER) for warning in result.warnings):
+        return CHEAPER.lower()
+    if result._poor_mixing:
+        return "poor mixing"
+    return "see warnings" if result.warnings else "ok"
+
+
 def _row(name: Any, results: dict[Any, Result]) -> dict[str, Any]:
     result = results[name]
     test_loss = math.nan if result.test_loss is None else result.test_loss
-    verdict = "see warnings" if result.warnings else "ok"
 
     def is_tied(other: Result) -> bool:
         error = math.hypot(result._draws.bound_se, other._draws.bound_se)
@@ -84,7 +93,7 @@ def _row(name: Any, results: dict[Any, Result]) -> dict[str, Any]:
     return figures | {
         "test_loss": test_loss,
         "gap": result.bound - test_loss,
-        "diagnostics": "poor mixing" if result._poor_mixing else verdict,
+        "diagnostics": _verdict(result),
         "seconds": result.seconds,
         "tied_with": ", ".join(str(key) for key, other in results.items() if is_tied(other)),
         "error": "",

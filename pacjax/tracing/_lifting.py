@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from pacjax.tracing import internals
+from pacjax.tracing._products import PRODUCTS
+from pacjax.tracing._windows import POOLINGS
 
 _OPENERS = {"jit": "inline", "remat2": "inline", "cond": "cond", "while": "loop", "scan": "scan"}
 
@@ -101,6 +103,25 @@ def lifted(traced: Any, examples: list[Any]) -> Any:
         return traced
     replay = _Replay(_hides_constants, lambda _: None)
     return jax.make_jaxpr(functools.partial(replay.run, traced))(*examples)
+
+
+def _hides_a_layer(equation: Any) -> bool:
+    if _OPENERS.get(equation.primitive.name) != "inline":
+        return False
+    inner = internals.body(equation.params["jaxpr"]).eqns
+    return any(e.primitive.name in (*PRODUCTS, *POOLINGS) or _hides_a_layer(e) for e in inner)
+
+
+def with_layers_in_view(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """The same function with its jitted helpers opened, and any new leading arguments' values.
+
+    A layer inside a helper would be left to ``vmap``, and its weights would go unnoticed.
+    """
+    if not any(map(_hides_a_layer, jaxpr.eqns)):
+        return jaxpr, []
+    replay = functools.partial(_Replay(_hides_a_layer, lambda _: None).run, jaxpr)
+    traced = jax.make_jaxpr(replay)(*(variable.aval for variable in jaxpr.invars))
+    return internals.opened(traced), internals.constants(traced)
 
 
 def _hides_numbers(equation: Any) -> bool:

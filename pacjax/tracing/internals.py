@@ -21,6 +21,7 @@ from jax.interpreters import partial_eval
 _ONE_CORE = {
     "xla_cpu_experimental_ynn_fusion_type": "",
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,dot-merger",
+    "xla_cpu_prefer_vector_width": 512,
 }
 
 
@@ -133,9 +134,23 @@ def with_variables(equation: Any, places: Sequence[int]) -> Any:
     return equation.replace(invars=atoms) if places else equation
 
 
+def applied(equation: Any, arrays: Sequence[Any]) -> Any:
+    """An equation's operation on other operands. None of its parameters may depend on a shape."""
+    with equation.ctx.manager:
+        return equation.primitive.bind(*arrays, **equation.params)
+
+
 def is_jaxs_own(traced: Any) -> bool:
     """Whether a nested function is part of JAX, and so holds none of a user's numbers."""
     return os.path.dirname(jax.__file__) + os.sep in (body(traced).debug_info.func_src_info or "")
+
+
+def is_relu(equation: Any) -> bool:
+    """Whether it is a call of ``jax.nn.relu``, and not of a user's rule around that."""
+    if equation.primitive.name != "custom_jvp_call":
+        return False
+    inner = equation.params["call_jaxpr"]
+    return is_jaxs_own(inner) and body(inner).debug_info.func_name == "relu"
 
 
 def equation_function(equation: Any, parent: Any) -> Callable[..., list[Any]]:

@@ -32,12 +32,24 @@ def product(weights: Array, inputs: Array) -> Array:
     return _times(weights, inputs)
 
 
+@jax.custom_vjp
+def fixed_product(weights: Array, inputs: Array, transposed: Array) -> Array:
+    """As `product`, by (inputs, rows) that have no gradient, given their transpose too."""
+    return _times(weights, inputs)
+
+
 def _pull_back(given: tuple[Array, Array], back: Array) -> tuple[Array, Array]:
     weights, inputs = given
     if inputs.ndim == 3 and weights.shape[1] == 1:
         return _times(inputs, back.mT).mT, weights.mT * back
     if inputs.ndim == 3:
-        return _times(back, inputs.mT), _times(weights.mT, back)
+        # XLA copies the operand that is transposed, slowly, so that should be the smaller one.
+        # The barrier keeps it from exchanging them again.
+        if weights.shape[1] < weights.shape[2]:
+            by_weights = jax.lax.optimization_barrier(_times(inputs, back.mT)).mT
+        else:
+            by_weights = _times(back, inputs.mT)
+        return by_weights, _times(weights.mT, back)
     by_inputs = jnp.tensordot(weights, back, ((0, 1), (0, 1)), precision="highest")
     if 0 < len(inputs) <= _FEW_INPUTS:
         return jnp.stack([_times(back, one) for one in inputs], axis=-1), by_inputs
@@ -46,3 +58,7 @@ def _pull_back(given: tuple[Array, Array], back: Array) -> tuple[Array, Array]:
 
 repeated.defvjp(lambda *given: (repeated(*given), None), lambda _, __, back: (row_sums(back),))
 product.defvjp(lambda *given: (product(*given), given), _pull_back)
+fixed_product.defvjp(
+    lambda *given: (fixed_product(*given), given[2]),
+    lambda transposed, back: (_times(back, transposed), None, None),
+)

@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import gc
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,9 @@ from jax import Array
 
 from pacjax.tracing import _grid, internals
 from pacjax.tracing._affine import is_affine
-from pacjax.tracing._lifting import lifted, without_numbers
+from pacjax.tracing._lifting import lifted, with_layers_in_view, without_numbers
+from pacjax.tracing._products import Product
+from pacjax.tracing.matrices import Matrix
 from pacjax.tracing.structure import Structure, as_numbers, is_key, outline_of, structure_of
 
 _trace_number, _numbers = jax.make_user_context(), itertools.count()
@@ -48,6 +50,17 @@ def own_copy(value: Any) -> Any:
     return value.copy() if is_key(value) else np.array(value)
 
 
+class Operands(NamedTuple):
+    """A first layer as one matrix product."""
+
+    weights: Any
+    """(particles, outputs, inputs)."""
+    inputs: Any
+    """(inputs, uses × rows). A convolution uses its weights once for each window."""
+    transposed: Any = None
+    """A copy of the inputs, if one is at hand."""
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
@@ -76,8 +89,10 @@ class Program:
         constants = tuple(map(own_copy, itertools.compress(held, used)))
         outline, values = outline_of(jaxpr, outputs, arguments)
         signature = np.frombuffer(outline + _summary([*values, *constants]).tobytes(), np.uint8)
+        jaxpr, uncovered = with_layers_in_view(jaxpr)
         jaxpr, numbers = without_numbers(jaxpr)
-        return cls(structure_of(jaxpr, outputs, arguments), (*numbers, *constants), signature)
+        constants = (*numbers, *uncovered, *constants)
+        return cls(structure_of(jaxpr, outputs, arguments), constants, signature)
 
     @property
     def inputs(self) -> list[Any]:
@@ -96,15 +111,39 @@ class Program:
         values = function(*self.constants, *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(self.outputs), values)
 
-    def for_all_pairs(self, params: Any, noise: Array, x: Array) -> Array:
-        """Of a function ``(params, noise, row)``, the values as (particles, rows, ...)."""
-        jaxpr = self.structure.jaxpr
-        if any(equation.primitive.name.startswith("conv_") for equation in jaxpr.eqns):
-            by_particle = jax.vmap(self, (None, 0, None))  # convolutions want the rows first
-            return jax.vmap(by_particle, (None, None, 0), 1)(params, noise, x)
+    def _on_grid(
+        self, params: Any, noise: Array, x: Array, given: Mapping[int, _grid.Value] | None = None
+    ) -> dict[Any, _grid.Value]:
         inputs = [_grid.Value(leaf) for leaf in [*self.constants, *jax.tree.leaves(params)]]
         inputs += [_grid.Value(noise, True), _grid.Value(jnp.moveaxis(x, 0, -1), False, True)]
-        return jnp.moveaxis(_grid.evaluate(jaxpr, inputs)[0].array, -1, 1)
+        return _grid.evaluate(self.structure.jaxpr, inputs, given)
+
+    def _product(self, matrix: Matrix) -> Product:
+        return Product(self.structure.jaxpr.eqns[matrix.equation], matrix.side)
+
+    def for_all_pairs(
+        self, params: Any, noise: Array, x: Array, layers: Mapping[Matrix, Operands] | None = None
+    ) -> Array:
+        """Of a function ``(params, noise, row)``, the values as (particles, rows, ...).
+
+        ``layers`` gives some first layers other operands than the function's own.
+        """
+        given = {}
+        for matrix, operands in (layers or {}).items():
+            product = self._product(matrix)
+            given[matrix.equation] = _grid.of_product(product, product.times(*operands))
+        known = self._on_grid(params, noise, x, given)
+        (output,) = self.structure.jaxpr.outvars
+        value = _grid.read(known, output)
+        return jnp.moveaxis(value.spread((len(noise), *output.aval.shape, len(x))), -1, 1)
+
+    def operands(self, params: Any, noise: Array, x: Array, matrix: Matrix) -> Operands:
+        """Of a layer that reads the rows."""
+        known = self._on_grid(params, noise, x)
+        product = self._product(matrix)
+        weights = known[product.equation.invars[matrix.side]].array
+        inputs = known[product.equation.invars[1 - matrix.side]].array
+        return Operands(product.weights(weights), product.inputs(inputs))
 
     @property
     def outline(self) -> bytes:

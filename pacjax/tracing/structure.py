@@ -4,6 +4,7 @@ The key is the equations themselves. A printed program will not do, since it lea
 out. Whatever is not known to be equal is taken to differ.
 """
 
+import functools
 import hashlib
 import math
 import weakref
@@ -15,9 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from pacjax.tracing import internals
+from pacjax.tracing.matrices import Matrix, weight_matrices
 
 # These run Python, or code that a trace does not show, each time that the function is called.
 _OPAQUE = ("pure_callback", "io_callback", "buffer_callback", "custom_vmap_call", "ffi_call")
+# A convolution costs this many times its multiply-adds, for the copying and the thin matrices.
+_PATCHING = 3
 
 
 def is_key(value: Any) -> bool:
@@ -116,6 +120,11 @@ class Structure:
         self.row_width = _work(jaxpr, {1})[0]
         """The most values alive that depend on the last argument."""
 
+    @functools.cached_property
+    def matrices(self) -> list[Matrix]:
+        """Of a function whose last two arguments are the noise and one row."""
+        return weight_matrices(self.jaxpr)
+
 
 # An entry lasts as long as a result or a bounded cache of compiled code holds its structure.
 _known: "weakref.WeakValueDictionary[Hashable, Structure]" = weakref.WeakValueDictionary()
@@ -171,5 +180,11 @@ def _equation_size(equation: Any) -> tuple[int, int]:
         return size, size * math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
     if equation.primitive.name == "conv_general_dilated":
         filters = equation.invars[1].aval.shape[equation.params["dimension_numbers"].rhs_spec[0]]
-        return size, size * _size(equation.invars[1]) // filters
+        work = size * _size(equation.invars[1]) // filters
+        # Its patches hold a value for each place of each window.
+        num_patched = work // filters * equation.params["feature_group_count"]
+        return max(size, num_patched), _PATCHING * work
+    if equation.primitive.name.startswith("reduce_window"):
+        num_patched = size * math.prod(equation.params["window_dimensions"])
+        return num_patched, num_patched
     return size, size

@@ -23,10 +23,6 @@ pytestmark = pytest.mark.slow
 LINEAR = priors.linear(intercept=False)
 
 
-def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long)
-
-
 def check(result, truth, largest_error=0.15, known_to=1e-4):
     assert result.log_mass_se < largest_error
     assert abs(result.log_mass - truth) < 3.5 * result.log_mass_se + known_to
@@ -66,7 +62,7 @@ def test_correlation_one_half(either_sampler):
     assert result.test_loss == pytest.approx(1 / 32, abs=0.02)
 
 
-@pytest.mark.parametrize(("m", "truth"), [(100, -17.659223), long(1000, -35.103742)])
+@pytest.mark.parametrize(("m", "truth"), [(100, -17.659223), (1000, -35.103742)])
 def test_correlation_one_tenth(m, truth):
     check(all_positive(np.linalg.cholesky(datasets.equicorrelated(m, 0.1))), truth)
 
@@ -112,11 +108,9 @@ THRESHOLDS = {
     "student": (lambda: threshold(dist.StudentT(3)), [10], -6.8455),
     "dependent support": (lambda: nested_uniform, [0.5], -1.8745),
 }
-# These laws take longest to compile. Their quantiles are tested in families/.
-LONG = ("cauchy", "truncated", "gamma", "student")
 
 
-@pytest.mark.parametrize("name", [long(name) if name in LONG else name for name in THRESHOLDS])
+@pytest.mark.parametrize("name", THRESHOLDS)
 def test_awkward_thresholds(name):
     prior, x, truth = THRESHOLDS[name]
     result = pacjax.analyze(prior(), np.array(x, float), [-1, 1][: len(x)])
@@ -133,7 +127,6 @@ def test_the_annealer_in_a_sliver_and_a_tail(monkeypatch):
     test_awkward_thresholds("tail")
 
 
-@pytest.mark.long
 def test_spike_and_slab():
     def prior(x):
         with numpyro.plate("weights", 20):
@@ -147,7 +140,7 @@ def test_ordered_weights(either_sampler):
     check(all_positive(np.diff(np.eye(20), axis=0), tolerance=0), -42.3356, 0.3)
 
 
-@pytest.mark.parametrize(("m", "near"), [(300, -34), long(10_000, -70)])
+@pytest.mark.parametrize(("m", "near"), [(300, -34), (10_000, -70)])
 def test_many_rows_in_few_dimensions(m, near, monkeypatch):
     """An annealer that inflates the weights gets about −200 at 10,000 rows."""
     x, y, _ = datasets.teacher(m, 10)
@@ -181,7 +174,6 @@ def tree(x):
 
 
 @pytest.mark.parametrize("prior", [stump, tree])
-@pytest.mark.long
 def test_hard_outputs_against_enumeration(prior):
     x = np.random.default_rng(0).random((200, 2))
     splits = np.array([x[:, column] > cut for column in (0, 1) for cut in GRID])
@@ -233,7 +225,6 @@ def test_digits_3_against_8():
     assert result.test_loss == pytest.approx(0.091, abs=0.005)
 
 
-@pytest.mark.long
 def test_a_tanh_network_on_moons():
     def prior(x):
         z = numpyro.sample("z", dist.Normal().expand([65]).to_event(1))
@@ -251,7 +242,6 @@ def test_a_starved_sampler_is_right_or_says_so(either_sampler):
 
 
 @pytest.mark.parametrize("law", [dist.HalfCauchy(), dist.LogNormal(0, 3)], ids=["cauchy", "wide"])
-@pytest.mark.long
 def test_a_random_scale_of_the_scores_changes_no_mass(law):
     def prior(x):
         w = numpyro.sample("w", dist.Normal().expand([20]).to_event(1))
@@ -267,7 +257,6 @@ def test_a_random_scale_of_the_scores_changes_no_mass(law):
     [(dist.HalfCauchy(), [0, 11]), (dist.LogNormal(0, 1.5).expand([10]).to_event(1), [0, 1])],
     ids=["one scale", "a scale each"],
 )
-@pytest.mark.long
 def test_gaps_are_divided_by_their_size_only_where_that_helps(law, seeds):
     """The wrong choice states errors of 0.5 and 0.2, and is 2 nats short on the first."""
 
@@ -305,7 +294,6 @@ def test_the_starved_annealer_is_unbiased_and_its_errors_cover(monkeypatch):
     assert sum(abs(errors) < [2 * result.log_mass_se for result in results]) >= 34
 
 
-@pytest.mark.long
 def test_runs_that_settle_in_other_basins_than_the_pilot_still_move():
     """With steps fitted to the pilot's own hidden units, most runs died. Long ones give −79."""
     rng = np.random.default_rng(0)

@@ -8,26 +8,31 @@ import pytest
 from pacjax.data.arrays import Rows
 from pacjax.data.options import Options
 from pacjax.engines import driver
+from pacjax.engines.choice import Lineup
 from pacjax.engines.contract import Candidate, Engine, Forecast, Glimpse, Plan, Problem, Target
 from pacjax.errors import NoAgreementError
 
 HARD, SOFT = Target.within(0), Target("gibbs", 1.0)
 
 
-def engine(hard=None, soft=None):
+def engine(hard=None, soft=None, num_choices=1, looseness=0.0):
     """It declines a goal that it has no forecast for."""
 
     class Scripted(Engine):
+        seconds = staticmethod(lambda _: 600.0)
+
         def pilot(self, goal):
             forecast, target = (soft, SOFT) if goal.limit is None else (hard, HARD)
-            return forecast and Candidate(forecast, lambda: Plan(target, Scripted, 1), "Advice.")
+            plan = Plan(target, Scripted, 1, num_choices=num_choices)
+            return forecast and Candidate(forecast, lambda: plan, "Advice.")
 
+    Scripted.looseness = looseness
     return Scripted
 
 
 def plans(limit, *engines, method="gp", rival=None):
     problem = Problem(None, Rows(*np.zeros((3, 10))), Options(method=method, progress=False))
-    lineup = driver.Lineup("scripted", list(engines), rival and driver.Lineup("rival", [rival]))
+    lineup = Lineup("scripted", list(engines), rival and Lineup("rival", [rival]))
     return driver.plans(lineup, problem, None, limit)
 
 
@@ -71,6 +76,25 @@ def test_the_method_that_is_chosen(limit, hard, soft, rival, chosen):
     exact = engine(Forecast(hard, Glimpse(soft), assured=True), Forecast(soft))
     plan = next(plans(limit, exact, method="auto", rival=engine(soft=rival)))
     assert (plan.method, plan.target) == chosen
+
+
+@pytest.mark.parametrize(
+    ("hard", "soft", "target", "method", "num_choices"),
+    [
+        (0.05, 0.05, HARD, "scripted", 1),
+        (math.inf, 0.05, SOFT, "scripted", 2),
+        (math.inf, 0.20, SOFT, "rival", 32),
+    ],
+)
+def test_a_rival_with_priors_of_its_own_halves_maurers_delta(
+    hard, soft, target, method, num_choices
+):
+    """Whoever wins. The version space rests on another event, which the rival never claims."""
+    rival = engine(soft=Forecast(0.1), num_choices=16, looseness=0.4)
+    exact = engine(Forecast(hard, Glimpse(soft)), Forecast(soft))
+    plan = next(plans("auto", exact, method="auto", rival=rival))
+    assert (plan.target, plan.method, plan.num_choices) == (target, method, num_choices)
+    assert plan.forgone.startswith("Cheaper engine") == (method == "rival")
 
 
 def test_goals_that_are_declined_or_in_doubt_go_down_the_table():

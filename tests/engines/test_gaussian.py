@@ -10,13 +10,11 @@ import numpyro
 import numpyro.distributions as dist
 import optax
 import pytest
-from piloting import make_engine
 from scipy import stats
 
 import pacjax
 from pacjax import priors
-from pacjax.engines import driver
-from pacjax.engines.gaussian import GaussianEngine, model
+from pacjax.engines.gaussian import model
 from pacjax.engines.gaussian.posterior import Curvature, Posterior
 from pacjax.engines.gaussian.readings import Contrasts, rivals
 from pacjax.engines.gaussian.selection import ranking
@@ -86,7 +84,6 @@ def uneven(x):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_models_of_many_classes_beat_a_diagonal_gaussian_at_any_scale():
     (x, y), test = blobs(500, 3), blobs(500, 3, seed=1)
     diagonal = pacjax.analyze(priors.linear(), x, y, optimizer=optax.rmsprop(0.02), **FITTED)
@@ -102,7 +99,6 @@ def test_models_of_many_classes_beat_a_diagonal_gaussian_at_any_scale():
 
 @pytest.mark.parametrize("prior", [priors.linear(), priors.rbf(2.0)], ids=["model", "process"])
 @pytest.mark.slow
-@pytest.mark.long
 def test_regression_is_as_tight_as_by_annealing(prior):
     def distance(scores, y):
         return jnp.minimum(jnp.abs(scores - y), 1)
@@ -126,29 +122,6 @@ def test_noisy_labels_and_coin_flips_among_many_classes():
     for labels, least, most in ((noisy, 0.15, 0.4), (flips, 0.75, 0.85)):
         result = pacjax.analyze(priors.rbf(5.0), x, labels, effort=0.05)
         assert least < result.bound < most
-
-
-@pytest.mark.parametrize(
-    ("prior", "shape", "options", "first", "has_rival"),
-    [
-        (priors.linear(), (1000, 5), {}, "Direct", False),
-        (priors.linear(), (1001, 5), {}, "Direct", True),
-        (priors.linear(), (1001, 5), {"tolerance": 0}, "Direct", False),
-        (priors.linear(), (20, 6000), {}, "GaussianEngine", False),
-        (priors.linear(), (20, 6000), {"optimizer": optax.adam(1)}, "Variational", False),
-        (priors.mlp(), (1001, 5), {}, "Direct", False),
-        (priors.rbf(), (1001, 5), {}, "Twisted", True),
-        (priors.rbf(), (1001, 5), {"loss": lambda s, y: s > y}, "Twisted", False),
-        (priors.rbf(), (10_001, 5), {}, "GaussianEngine", False),
-        (priors.tables()["smooth"], (50, 5), {}, "GaussianEngine", False),
-    ],
-)
-def test_who_is_asked_goes_by_sizes_alone(prior, shape, options, first, has_rival):
-    problem = make_engine(
-        GaussianEngine, prior, np.ones(shape), np.ones(shape[0]), **options
-    ).problem
-    lineup = driver.line_up(problem)
-    assert (lineup.engines[0].__name__, lineup.rival is not None) == (first, has_rival)
 
 
 @pytest.mark.slow

@@ -2,8 +2,10 @@
 
 The version spaces of all labelings of three rows partition the prior, so their estimated masses
 must add up to 1 on average, however starved the sampler. |z| < 5 has a false-alarm rate of 6e-7.
+The annealer's runs go side by side in one batch, by the program that an accelerator runs.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -18,12 +20,15 @@ import pytest
 from piloting import make_engine
 
 import pacjax
-from pacjax import priors
+from pacjax import devices, priors
 from pacjax.certificate.ensemble import pooled_log_weights
 from pacjax.data.arrays import Rows
 from pacjax.data.randomness import RUNS, generator, key
-from pacjax.engines.anneal import Anneal, frames, jumps, moves, stages
+from pacjax.engines.anneal import Anneal, jumps, moves, stages
+from pacjax.engines.anneal.blocks import Arrangement, Block
+from pacjax.engines.anneal.path import Path
 from pacjax.engines.anneal.potential import Potential, Terrain, energy, evaluate
+from pacjax.engines.anneal.rotations import Rotation
 from pacjax.engines.anneal.run import run
 from pacjax.engines.contract import Goal
 from pacjax.engines.gaussian import GaussianEngine
@@ -31,6 +36,7 @@ from pacjax.engines.gaussian.posterior import Posterior
 from pacjax.engines.polytope.direct import Direct
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.model.hypotheses import compile_model
+from pacjax.progress.bar import untracked
 from pacjax.tracing.compiled import Shared
 
 ANGLES = np.radians([0, 50, 110])
@@ -61,21 +67,44 @@ def rows_of(labels):
     return Rows(X, index, index)
 
 
+def schedule_of(prior, x, labels, limit):
+    engine = make_engine(Anneal, prior, x, labels, effort=1e-9)
+    (schedule,) = engine.pilot(Goal(limit)).freeze().run_together.args
+    return schedule
+
+
+def with_legs(schedule, legs):
+    """Those of its legs, by number."""
+    path = schedule.path
+    by_leg = {name: getattr(path, name)[legs] for name in Path._fields if name != "axes"}
+    path = path._replace(**by_leg)
+    if path.axes.size:
+        joint = Rotation.complete(path.axes[path.epochs[-1]])
+        schedule = schedule._replace(rotations=(joint, *schedule.rotations[1:]))
+    return schedule._replace(path=path)
+
+
+def starved(schedule, num_particles=2):
+    """The pilot's own schedule, cut to three stages and two passes."""
+    middle = 1 + (len(schedule.path.ends) - 1 - schedule.num_passes) // 4
+    schedule = with_legs(schedule, [0, middle, middle, middle])
+    ends = schedule.path.ends
+    path = schedule.path._replace(starts=ends[[0, 0, 1, 1]], num_stages=np.array([1, 3, 1, 1]))
+    return schedule._replace(path=path, num_particles=num_particles, num_passes=2, num_draws=2)
+
+
 @functools.cache
 def starved_plan(labels, limit, prior=PLANE):
-    """The pilot's own schedule, cut to two particles, three stages and two passes."""
-    engine = make_engine(Anneal, prior, X, labels, effort=1e-9)
-    (plan,) = engine.pilot(Goal(limit)).freeze().run_together.args
-    first, *path = plan.legs[: -plan.num_passes]
-    middle = path[len(path) // 4] if path else plan.legs[-1]
-    stay = middle._replace(start=middle.end, num_stages=1)
-    legs = (first, middle._replace(start=first.end, num_stages=3), stay, stay)
-    return plan._replace(legs=legs, num_particles=2, num_passes=2, num_draws=2)
+    return starved(schedule_of(prior, X, labels, limit))
+
+
+@functools.cache
+def keys_of(labels, count):
+    return [key(LABELINGS.index(labels), RUNS, number) for number in range(count)]
 
 
 def runs_of(plan, labels, num_repeats=NUM_REPEATS):
-    rng = generator(LABELINGS.index(labels), RUNS)  # one stream, which the runs take turns at
-    return run(plan, [rng] * (num_repeats * NUM_RUNS), lambda: None)
+    return run(plan, keys_of(labels, num_repeats * NUM_RUNS), untracked)
 
 
 def masses(runs, labels, limit=0):
@@ -119,13 +148,14 @@ def test_adapting_the_step_size_would_be_seen(monkeypatch):
     move = moves.hamiltonian_move
 
     def adapted(terrain, potential, steer, frame, walkers, *rest):
-        """Shorter steps the nearer the population is to the target."""
-        frame = frame._replace(steps=frame.steps * walkers.fit.total_loss.mean() / 2)
+        """Shorter steps the nearer a run's two particles are to the target."""
+        losses = walkers.fit.total_loss.reshape(-1, 2).mean(axis=1).repeat(2)
+        frame = frame._replace(steps=frame.steps * losses[:, None, None] / 2)
         return move(terrain, potential, steer, frame, walkers, *rest)
 
-    plans, together = {y: starved_plan(y, 0) for y in SEPARABLE}, stages.advance_together.function
+    plans, together = {y: starved_plan(y, 0) for y in SEPARABLE}, stages.advance.function
     monkeypatch.setattr(moves, "hamiltonian_move", adapted)
-    monkeypatch.setattr(stages, "advance_together", Shared(lambda *args: together(*args)))
+    monkeypatch.setattr(stages, "advance", Shared(lambda *args, **more: together(*args, **more)))
     totals = sum(masses(runs_of(plans[y], y), y).sum(axis=1) for y in SEPARABLE)
     assert abs(z_score(totals)) > 5
 
@@ -136,7 +166,7 @@ def test_adapting_the_stopping_point_would_be_seen():
     totals = 0
     for labels, late in zip(SEPARABLE, version_space_masses(), strict=True):
         plan = starved_plan(labels, 0)
-        early = masses(runs_of(plan._replace(legs=plan.legs[:1] * 3), labels), labels)
+        early = masses(runs_of(with_legs(plan, [0, 0, 0]), labels), labels)
         totals += np.where(early > 0, early, late).sum(axis=1)
     assert z_score(totals) > 5
 
@@ -166,12 +196,74 @@ def test_soft_targets(tolerance, prior, inflation):
         assert z_score(wrong_sign, 4) < -5
 
 
+WIDE_X = np.float32(X @ np.random.default_rng(0).normal(size=(2, 40)))
+DEEP = priors.mlp((8, 36))
+
+
+@pytest.mark.parametrize("device", ["accelerator", "core", "small tiles"])
+@pytest.mark.slow
+def test_a_networks_version_spaces_fill_its_prior(device, monkeypatch):
+    """Its first layer is folded and its second rotated. Also for a row that no run has seen."""
+    capacities = {
+        "accelerator": devices.ACCELERATOR._replace(most_particles=64),
+        "core": devices.CORE,
+        "small tiles": devices.CORE._replace(tile=64),
+    }
+    monkeypatch.setattr(devices, "capacity", lambda: capacities[device])
+    copies = 12 if device == "small tiles" else 1
+    x = np.tile(WIDE_X, (copies, 1))
+    unseen = np.random.default_rng(1).normal(size=(1, 40)).astype(np.float32)
+    model = ModelClassifiers(compile_model(DEEP, x).hypotheses)
+    totals = 0
+    squares = 0
+    for labels in LABELINGS:
+        schedule = starved(schedule_of(DEEP, x, labels * copies, 1.0 * copies))
+        blocks = schedule.terrain.arrangement.blocks
+        assert [(block.num_outputs, block.folded) for block in blocks[1:]] == [
+            (8, True),
+            (36, False),
+        ]
+        runs = runs_of(schedule, labels, 400)
+        particles = np.concatenate([one.particles for one in runs])
+        errors = (model.scores(particles, WIDE_X) * (2 * np.array(labels) - 1) <= 0).sum(axis=1)
+        weights = np.exp([one.log_weights for one in runs]) * (errors <= 1).reshape(len(runs), -1)
+        units = unseen @ particles[:, :320].reshape(-1, 40, 8) / np.linalg.norm(unseen)
+        totals += weights.sum(axis=1)
+        squares += (weights * np.square(units).mean(axis=(1, 2)).reshape(weights.shape)).sum(axis=1)
+    # Each hypothesis has at most one error on four of the eight labelings.
+    assert abs(z_score(totals, 4)) < 5 < z_score(1.1 * totals, 4)
+    assert abs(z_score(squares, 4)) < 5 < z_score(1.15 * squares, 4)
+
+
+@pytest.mark.slow
+def test_version_spaces_fill_the_prior_at_an_accelerators_sizes(accelerator):
+    totals = 0
+    for labels in SEPARABLE:
+        schedule = schedule_of(PLANE, X, labels, 0)
+        assert schedule.num_particles == devices.ACCELERATOR.most_particles
+        schedule = starved(schedule, schedule.num_particles)._replace(num_draws=128)
+        totals += masses(runs_of(schedule, labels, 40), labels).sum(axis=1)
+    assert abs(z_score(totals)) < 5 < z_score(1.02 * totals)
+
+
+def test_resampling_gives_each_particle_its_share_of_the_children():
+    """To within one child, and exactly so on average over the offsets."""
+    rng = np.random.default_rng(0)
+    weights = np.float32(rng.random(37) ** 4 * (rng.random(37) < 0.7))
+    offsets = (np.arange(1000, dtype=np.float32) + 0.5) / 1000
+    parents = np.asarray(jax.jit(stages.parents_of)(np.tile(weights, (1000, 1)), offsets))
+    counts = np.array([np.bincount(own, minlength=37) for own in parents])
+    shares = 37 * weights / weights.sum()
+    assert (np.abs(counts - shares) < 1).all() and (np.diff(parents) >= 0).all()
+    np.testing.assert_allclose(counts.mean(axis=0), shares, atol=2e-3)
+
+
 @pytest.mark.slow
 def test_the_direct_sampler():
     totals = 0
     for number, labels in enumerate(SEPARABLE):
         polytope = make_engine(Direct, PLANE, X, labels).find(Goal(0))[0]._replace(num_draws=1)
-        runs = [polytope.run(key(number, RUNS, k), lambda: None) for k in range(1000)]
+        runs = [polytope.run(key(number, RUNS, k), untracked) for k in range(1000)]
         totals += masses(runs, labels).sum(axis=1)
     assert abs(z_score(totals)) < 5
     assert z_score(1.05 * totals) > 5
@@ -183,7 +275,7 @@ def test_the_direct_sampler_pays_for_the_draws_that_it_rejects():
     x = np.float32(np.column_stack([np.ones(10), np.vstack([np.eye(5), -np.eye(5)])]))
     polytope = make_engine(Direct, PLANE, x, np.ones(10)).find(Goal(0))[0]._replace(num_draws=4)
     assert len(polytope.cuts.draw(1000, generator(0))[0]) < 900
-    runs = [polytope.run(key(0, RUNS, k), lambda: None) for k in range(3000)]
+    runs = [polytope.run(key(0, RUNS, k), untracked) for k in range(3000)]
     totals = np.array([np.exp(one.log_weights).sum() for one in runs])
     assert abs(z_score(totals, 1 / 12)) < 5 < z_score(1.1 * totals, 1 / 12)
     assert all((one.particles @ x.T > 0).all() for one in runs if np.isfinite(one.log_weights[0]))
@@ -194,8 +286,9 @@ def test_the_direct_sampler_pays_for_the_draws_that_it_rejects():
 def test_hamiltonian_moves_keep_their_target(num_dims):
     """For z from the prior, moves must not change the mean of φ(z)·g, whatever g is."""
     rng, size = np.random.default_rng(0), 8000
-    turn = np.linalg.qr(rng.normal(size=(num_dims, frames.rank(num_dims))))[0].astype(np.float32)
-    frame = frames.Stiffness.of_prior(turn).frame(0.3)
+    rotation = Rotation.fitted(rng.standard_normal((200, num_dims), np.float32))
+    turn = rotation.variables(np.eye(num_dims, dtype=np.float32)).T
+    frame = moves.Frame((rotation,), np.full(num_dims, 0.3, np.float32))
     frame.steps[:3] = 0.5, 0.9, 0.1
     x, potential = X @ turn[:, :2].T, Potential(1.0, 1.0, 0.5)
     model = ModelClassifiers(compile_model(priors.linear(intercept=False), x).hypotheses)
@@ -206,13 +299,16 @@ def test_hamiltonian_moves_keep_their_target(num_dims):
         def once(walkers, own):
             return moves.hamiltonian_move(terrain, potential, steer, frame, walkers, *own)[:2]
 
-        fit = evaluate(terrain, z := frame.variables(position))
-        before = moves.Walkers(position, momentum, z[:, :0], fit, energy(terrain, potential, fit))
+        (z,) = frame.variables((position[:, None],))
+        flat = position[:, :0]
+        fit = evaluate(terrain, (z,), flat)
+        blocks = (position[:, None],), (momentum[:, None],)
+        before = moves.Walkers(*blocks, flat, fit, energy(terrain, potential, fit))
         after, chance = jax.lax.scan(once, before, (normals, dice))
-        return z, jnp.exp(-before.energy), frame.variables(after.position), chance
+        return z[:, 0], jnp.exp(-before.energy), frame.variables(after.position)[0][:, 0], chance
 
     normals = rng.standard_normal((14, size, len(frame.steps)), np.float32)  # a small bias adds up
-    dice = rng.random((12, 2, size), np.float32)
+    dice = rng.random((12, size, 2), np.float32)
     # Moves that nothing steers run into the walls, which shows what a refusal does.
     for steer in (potential, Potential()):
         start, weights, end, chance = jax.device_get(move(steer, *normals[:2], normals[2:], dice))
@@ -235,7 +331,8 @@ def test_jumps_keep_their_target(guided):
     guide = jumps.histograms(rng.normal([1, -0.5], [0.5, 2], (50, 2)), np.full(50, 1 / 50))
     guide = jumps.blend(guide, guide * (np.arange(guide.shape[1]) % 5 > 0), 1.0)
     assert (guide.sum(axis=1) == 1).all() and not guide.all()
-    frame = frames.Stiffness.of_prior(np.zeros((0, 0), np.float32)).frame(1.0)
+    terrain = dataclasses.replace(terrain, arrangement=Arrangement((Block(1, 0),), num_flat=2))
+    frame = moves.Frame((Rotation(),), np.zeros(0, np.float32))
     other = jumps.histograms(rng.normal([-1, 1], 0.3, (50, 2)), np.full(50, 1 / 50))
     frame = frame._replace(guide=np.stack([guide, other]) if guided else None)
 
@@ -244,27 +341,27 @@ def test_jumps_keep_their_target(guided):
         def once(walkers, own):
             return jumps.jump(terrain, potential, frame, walkers, own), None
 
-        fit = evaluate(terrain, z)
-        before = moves.Walkers(z[:, :0], z[:, :0], z, fit, energy(terrain, potential, fit))
+        nothing = (z[:, None, :0],)
+        fit = evaluate(terrain, nothing, z)
+        before = moves.Walkers(nothing, nothing, z, fit, energy(terrain, potential, fit))
         return jnp.exp(-before.energy), jax.lax.scan(once, before, dice)[0].flat
 
-    normals, *others = ((24, *shape) for shape in jumps.JumpDice.shapes(size, 2))
-    dice = [rng.standard_normal(normals, "f"), *(rng.random(shape, "f") for shape in others)]
+    dice = moves.roll(jax.random.key(0), (24, size, jumps.num_dice(2)), np.float32)
     start = rng.standard_normal((size, 2), "f")
     start[0] = 5, -5
 
     def share_moved(dice):
-        weights, end = jax.device_get(move(start, jumps.JumpDice(*dice)))
+        weights, end = jax.device_get(move(start, dice))
         for g in (np.sign, np.abs, lambda z: z, lambda z: np.floor(16 * z) % 5):
             for change in (g(end) - g(start)).T:
                 assert abs(z_score(weights * change, 0)) < 5
         assert np.isfinite(end).all()
         return (end != start).mean()
 
-    assert share_moved([part[:3] for part in dice]) > 0.8
+    assert share_moved(dice[:3]) > 0.8
     # Each stage's first jump alone, since blind ones would mend what a faulty guided one had done.
     # No guided jump leaves an empty bin, and a fifth of the particles start in one.
-    assert share_moved([dice[0][:, :1], dice[1][:, :1], dice[2]]) > (0.7 if guided else 0.9)
+    assert share_moved(dice[..., : -jumps._DICE_EACH]) > (0.7 if guided else 0.9)
 
 
 def trivariate_orthant(cov):

@@ -111,11 +111,9 @@ KNOWN = {
     "matrix": (matrix, np.eye(25), np.ones(25), -17.329),
     "a vague precision": (vague, EYE, PLUS, -4.159),
 }
-# CI has the scores of these likelihoods, and the law of a small gamma, in shorter tests.
-LONG = dict.fromkeys(("softmax", "ordinal", "sharp ordinal", "a vague precision"), pytest.mark.long)
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=LONG.get(n, ())) for n in KNOWN])
+@pytest.mark.parametrize("name", KNOWN)
 @pytest.mark.slow
 def test_known_masses(name):
     model, x, y, log_mass = KNOWN[name]
@@ -168,7 +166,7 @@ Y = X[:, 0] > 0
 
 @pytest.mark.parametrize(
     "prior",
-    [regression, pytest.param(priors.rbf(3.0), marks=pytest.mark.long)],
+    [regression, priors.rbf(3.0)],
     ids=["model", "process"],
 )
 @pytest.mark.slow

@@ -84,7 +84,7 @@ def test_a_small_model_is_fitted_but_left_in_doubt():
     assert 0.5 < np.sqrt(np.mean(((teacher - prior.centre) / prior.scale) ** 2)) < 4
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_held_out_rows_stop_a_network_from_memorising_noise():
     x, y, test = datasets.teacher(1000, 20, flipped=0.2)
     _, error = learn(priors.mlp(64), x, y, effort=1)

@@ -93,10 +93,7 @@ def equinox_network(x):
     return jax.vmap(module.random_eqx_module("net", EQUINOX, dist.Normal()))(x)
 
 
-LIKE_THE_EXAMPLES = [pytest.param(p, marks=pytest.mark.long) for p in (horseshoe, linen_network)]
-
-
-@pytest.mark.parametrize("prior", [*LIKE_THE_EXAMPLES, nnx_network, equinox_network])
+@pytest.mark.parametrize("prior", [horseshoe, linen_network, nnx_network, equinox_network])
 @pytest.mark.slow
 def test_the_samples_fit_the_rows_when_numpyro_replays_them(prior, tmp_path):
     result = pacjax.analyze(prior, X, Y, tolerance=0, effort=0.02)

@@ -188,7 +188,7 @@ def test_a_learned_prior_is_sampled_with_its_mean():
     )
 
 
-@pytest.mark.parametrize("num_classes", [2, pytest.param(3, marks=pytest.mark.long)])
+@pytest.mark.parametrize("num_classes", [2, 3])
 @pytest.mark.slow
 def test_a_line_search_learns_a_length_scale(num_classes):
     x = np.random.default_rng(0).normal(size=(150, 2))

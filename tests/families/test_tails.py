@@ -91,7 +91,6 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.slow
-@pytest.mark.long
 def test_the_mass_beyond_a_threshold(name):
     law, x, mass = CASES[name]
     result = pacjax.analyze(lambda x: numpyro.sample("t", law()) - x, [x], [1], effort=0.1)

@@ -75,7 +75,6 @@ def test_only_rows_set_aside_shape_a_prior_for_tables(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_each_prior_for_tables_wins_where_it_should():
     x = np.random.default_rng(0).normal(size=(600, 12))
     choices = {name: priors.tables()[name] for name in TABLE_KERNELS}

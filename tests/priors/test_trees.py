@@ -57,7 +57,6 @@ def test_the_mass_of_a_stump(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_it_finds_a_planted_tree_at_any_scale_and_is_saved_whole(tmp_path):
     result = pacjax.analyze(priors.tree(2), X[:200], Y[:200], test=(X[200:], Y[200:]), effort=0.3)
     assert result.target == "version space" and result.test_loss < 0.05 < result.bound < 0.13

@@ -6,18 +6,23 @@ import math
 from typing import Any
 
 from pacjax import devices
-from pacjax.engines.anneal import pacing, work
+from pacjax.engines.anneal import forecast, pacing
 from pacjax.engines.anneal.potential import Terrain
 from pacjax.engines.anneal.route import Route
-from pacjax.engines.anneal.run import run
+from pacjax.engines.anneal.run import Schedule, run
 from pacjax.engines.anneal.search import Search
-from pacjax.engines.contract import Candidate, Engine, Forecast, Goal, Plan
+from pacjax.engines.anneal.spacing import Spacing
+from pacjax.engines.contract import Candidate, Engine, Forecast, Goal, Plan, Problem
 
 # Past this variance of one run's ln Ẑ, the runs' spread no longer shows how far they are off.
 _MOST_VARIANCE = 4.0
 
 
 class Anneal(Engine):
+    @staticmethod
+    def seconds(problem: Problem) -> float:
+        return forecast.seconds(problem)
+
     @functools.cached_property
     def _search(self) -> Search:
         terrain = Terrain.of(*self.problem.model)
@@ -27,46 +32,60 @@ class Anneal(Engine):
         with devices.one_blas_thread():
             search = self._search
             route, bound = search.find(goal)
-        forecast = Forecast(bound, search.glimpse, route.pilot.least_loss)
-        return Candidate(forecast, lambda: self._freeze(route), "A richer prior may also fit.")
+        found = Forecast(bound, search.glimpse, route.pilot.least_loss)
+        return Candidate(found, lambda: self._freeze(route), "A richer prior may also fit.")
 
-    def _size_up(self, route: Route, spacing: work.Spacing) -> tuple[float, int]:
-        """The stages of all runs together, and the runs."""
-        options, search = self.problem.options, self._search
-        total = options.effort * spacing.worthwhile(
-            search.work, search.gain(route), route.target.is_set
-        )
-        num_runs = spacing.num_runs(total)
+    def _size_up(self, route: Route, spacing: Spacing) -> tuple[float, int]:
+        """The stages of one run, and the runs."""
+        options = self.problem.options
+        work = self._search.work
         if options.clock.is_set:
-            # A run on every core, for a whole number of rounds.
-            width = devices.num_threads()
+            # A run on every core or device, for a whole number of rounds.
+            width = devices.runs_at_once()
             hoped = options.clock.left / route.pilot.stage_seconds * width
             num_runs = math.ceil(spacing.num_runs(hoped) / width) * width
-            total = min(
-                pacing.affordable_stages(self.problem, route.pilot, num_runs), spacing.ample
-            )
-        return total, num_runs
+            total = pacing.affordable_stages(self.problem, route.pilot, work, num_runs)
+            return min(total, spacing.ample) / num_runs, num_runs
+        gain = self._search.gain(route)
+        total = options.effort * spacing.worthwhile(work, gain, route.target.is_set)
+        num_runs = spacing.num_runs(total)
+        # Runs for the devices that would be idle cost no time, and leave the others as they are.
+        width = devices.runs_per_batch()
+        return total / num_runs, math.ceil(num_runs / width) * width
 
     def _freeze(self, route: Route) -> Plan:
-        sizes = self._search.work
+        pilot = route.pilot
+        work = self._search.work
         with devices.one_blas_thread():
             route.arrive()
-        spacing = work.Spacing.of(route.pilot, sizes, route.last_ess)
-        total, num_runs = self._size_up(route, spacing)
-        schedule = spacing.schedule(route.pilot, route.price, sizes, total / num_runs)
-        variance = spacing.friction / sum(leg.num_stages for leg in schedule.legs)
-        # A program holds a traced function, so only the pilot's own findings cross processes.
-        own = schedule.terrain
+        spacing = Spacing.of(pilot, work, route.last_ess)
+        num_stages, num_runs = self._size_up(route, spacing)
+        # Each process keeps its own traced functions, and gets the first one's findings.
         hollow: Any = None
-        bare = schedule._replace(terrain=dataclasses.replace(own, hypotheses=hollow, loss=hollow))
-        target, variance, num_runs, bare = devices.agree((route.target, variance, num_runs, bare))
-        terrain = dataclasses.replace(bare.terrain, hypotheses=own.hypotheses, loss=own.loss)
-        schedule = bare._replace(terrain=terrain)
+        schedule = Schedule(
+            terrain=dataclasses.replace(pilot.terrain, hypotheses=hollow, loss=hollow),
+            rotations=pilot.frame.rotations,
+            spans=self._search.spans,
+            path=spacing.path(pilot, num_stages),
+            num_passes=spacing.num_passes,
+            price=route.price,
+            num_particles=work.num_particles,
+            num_draws=work.num_draws,
+            stage_seconds=work.stage_seconds,
+        )
+        found = devices.agree((route.target, spacing.friction, num_runs, schedule))
+        target, friction, num_runs, schedule = found
+        terrain = dataclasses.replace(
+            schedule.terrain, hypotheses=pilot.terrain.hypotheses, loss=pilot.terrain.loss
+        )
+        schedule = schedule._replace(terrain=terrain)
+        num_stages = int(schedule.path.bounds[-1])
+        is_short = friction / num_stages > _MOST_VARIANCE
         return Plan(
             target,
             lambda key, tick: run(schedule, [key], tick)[0],
             num_runs,
-            schedule.num_calls,
+            num_stages,
             functools.partial(run, schedule),
-            lacks="stages for the length of the path" if variance > _MOST_VARIANCE else "",
+            lacks="stages for the length of the path" if is_short else "",
         )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,20 +13,34 @@ from jax import Array
 from pacjax import devices
 from pacjax.data.arrays import padded
 from pacjax.data.randomness import PILOT, generator
-from pacjax.engines.anneal import frames
+from pacjax.engines.anneal import arranging, sizing
 from pacjax.engines.anneal.potential import Terrain, gaps_and_losses
+from pacjax.engines.anneal.rotations import Rotation, rank
 from pacjax.families.losses import check_loss_range
 from pacjax.families.model.hypotheses import check_finite
 from pacjax.progress.clock import NO_LIMIT, Clock, timed
 from pacjax.tracing.compiled import Shared
+from pacjax.tracing.matrices import Matrix
 
-# Draws: the fewest, for each direction of the basis, and for a second look.
-_FEWEST_DRAWS, _DRAWS_EACH, _FEW_DRAWS = 256, 6, 64
-# All the work that follows, in batches of this look: at the least, and for advice.
-_FEWEST_LOOKS, _AMPLE_LOOKS = 350, 3000
-# The deviation of ln spread past which gaps may be divided by their size, given that many rows.
-_UNEVEN, _FEWEST_ROWS = 0.4, 6
-# That must also cut the deviation of a typical gap's ln size to this share.
+# Draws to look at, if that is quick.
+_USUAL_DRAWS = 256
+# Or this many for each axis of the joint block, if that is more.
+_DRAWS_EACH = 6
+# What counts as quick, in seconds.
+_LOOKING_SECONDS = 1.0
+# Draws to look at however long it takes, and for a second look.
+_FEWEST_DRAWS = 48
+# The most values that the draws may hold in all.
+_MOST_VALUES = 1 << 25
+# All the work that follows takes at least as long as this many batches of draws.
+_FEWEST_LOOKS = 350
+# And this many are ample, as advice for a time budget.
+_AMPLE_LOOKS = 3000
+# The deviation of ln spread past which gaps may be divided by their size.
+_UNEVEN = 0.4
+# That needs this many rows.
+_FEWEST_ROWS = 6
+# It must also cut the deviation of a typical gap's ln size to this share.
 _STEADIER = 0.7
 # A row's scale is at most this many times the usual one.
 _MOST_SCALE = 1e3
@@ -33,9 +48,10 @@ _MOST_SCALE = 1e3
 
 class Inspection(NamedTuple):
     terrain: Terrain
-    """With its scales and order filled in. A typical gap is then 1 in size."""
-    basis: np.ndarray
-    """Of the variables that have a gradient."""
+    """With its scales and arrangement filled in. A typical gap is then 1 in size."""
+    rotations: tuple[Rotation, ...]
+    spans: tuple[np.ndarray, ...]
+    """For each folded block, its axes as rows."""
     costs: np.ndarray | None
     """Per row, the loss that an error adds; None if the gaps are no guide to the loss."""
 
@@ -62,13 +78,26 @@ def _look(terrain: Terrain, z: Array, mix: Array) -> _Seen:
     return _Seen(jnp.abs(gaps).mean(axis=1), wrong, losses, broken, by_gaps, by_loss)
 
 
-def inspect(terrain: Terrain, batch: int, seed: int, clock: Clock = NO_LIMIT) -> Inspection:
-    """``batch`` draws are looked at together."""
-    dtype, size = terrain.hypotheses.dtype, terrain.hypotheses.num_noise
-    rng, m = generator(seed, PILOT), int(terrain.walls.any(axis=0).sum())
+def _num_draws(terrain: Terrain, matrices: Sequence[Matrix]) -> float:
+    size = terrain.hypotheses.num_noise
+    wanted = max(_USUAL_DRAWS, _DRAWS_EACH * rank(size - sum(matrix.size for matrix in matrices)))
+    quick = _LOOKING_SECONDS * devices.capacity().rate / sizing.cost_of(terrain)
+    return max(min(wanted, quick, _MOST_VALUES / size), _FEWEST_DRAWS)
+
+
+def inspect(
+    terrain: Terrain, matrices: Sequence[Matrix], seed: int, clock: Clock = NO_LIMIT
+) -> Inspection:
+    """Each of ``matrices`` gets a block of its own, if it has a gradient."""
+    dtype = terrain.hypotheses.dtype
+    rng = generator(seed, PILOT)
+    num_rows = int(terrain.walls.any(axis=0).sum())
+    num_draws = _num_draws(terrain, matrices)
+    batch = sizing.tile(terrain, min(sizing.num_particles(terrain), _USUAL_DRAWS)).num_particles
+    count = math.ceil(num_draws / batch)
     mix = rng.standard_normal((2 * batch, *terrain.walls.shape), dtype)
-    count = math.ceil(max(_FEWEST_DRAWS, _DRAWS_EACH * frames.rank(size)) / batch)
-    z, on_device = rng.standard_normal((count * batch, size), dtype), jax.device_put(terrain)
+    z = rng.standard_normal((count * batch, terrain.hypotheses.num_noise), dtype)
+    on_device = jax.device_put(terrain)
 
     def look(z: np.ndarray) -> _Seen:
         def some(start: int) -> _Seen:
@@ -76,44 +105,44 @@ def inspect(terrain: Terrain, batch: int, seed: int, clock: Clock = NO_LIMIT) ->
             signs = np.roll(mix[start // batch % batch :][:batch], start, axis=-1)
             return jax.device_get(_look(on_device, z[start : start + batch], signs))
 
-        seen = _Seen(
-            *map(np.concatenate, zip(*devices.map_here(some, range(0, len(z), batch)), strict=True))
-        )
-        return _Seen._make([*(part[:, :m] for part in seen[:3]), *seen[3:]])
+        batches = devices.map_here(some, range(0, len(z), batch))
+        seen = _Seen(*map(np.concatenate, zip(*batches, strict=True)))
+        return _Seen._make([*(part[:, :num_rows] for part in seen[:3]), *seen[3:]])
 
     if clock.is_set:
         seconds = timed(lambda: look(z[:batch]))
-        clock.need(
-            seconds * (count / devices.num_threads() + _FEWEST_LOOKS), seconds * _AMPLE_LOOKS
-        )
+        least = seconds * (count / devices.num_threads() + _FEWEST_LOOKS)
+        clock.need(least, seconds * _AMPLE_LOOKS)
     seen = look(z)
     check_finite(int(seen.num_non_finite.sum()), seen.sizes.size, len(z))
     check_loss_range(float(seen.losses.min()), float(seen.losses.max()))
     guided = not np.nan_to_num(seen.by_loss).any() and bool((terrain.rows.index >= 0).all())
     costs = _costs(seen.wrong, seen.losses) if guided else None
     gradients = seen.by_loss if costs is None else seen.by_gaps
-    gradients = np.nan_to_num(gradients, posinf=0, neginf=0) if gradients.size else 0 * z
-    smooth, few = gradients.any(axis=0), slice(math.ceil(_FEW_DRAWS / batch) * batch)
+    gradients = np.nan_to_num(gradients, False, posinf=0, neginf=0) if gradients.size else 0 * z
+    smooth = gradients.any(axis=0)
+    matrices = [matrix for matrix in matrices if smooth[matrix.stretch].any()]
+    for matrix in matrices:
+        smooth[matrix.stretch] = True
     if not smooth.all():
         # A weight on a blank column has no gradient either, but needs no moves of its own.
+        few = slice(math.ceil(_FEWEST_DRAWS / batch) * batch)
         again = look(np.where(smooth, z[few], z[::-1][few]))
-        same = map(np.array_equal, again[:3], (part[few] for part in seen[:3]))
-        smooth |= all(same)
+        smooth |= all(map(np.array_equal, again[:3], (part[few] for part in seen[:3])))
 
     scales = _scales(seen.sizes)
     uneven = costs is not None and smooth.any() and _is_uneven(seen, terrain)
     uneven = uneven and _share_a_scale(seen.sizes * scales)
-    order = np.argsort(np.argsort(~smooth, kind="stable")).astype(np.int32)
+    scales = padded(scales, len(terrain.scales)).astype(dtype)
+    on_device = dataclasses.replace(on_device, scales=scales)
+    arrangement, rotations, spans = arranging.arrange(on_device, matrices, smooth, z, gradients)
     terrain = dataclasses.replace(
         terrain,
-        scales=padded(scales, len(terrain.scales)).astype(dtype),
+        scales=scales,
         scale_free=dtype.type(0) if uneven else None,
-        order=None if (np.diff(order) > 0).all() else order,
+        arrangement=arrangement,
     )
-    probes = gradients[:, smooth]
-    probes = probes / np.maximum(np.abs(probes).max(axis=1, keepdims=True, initial=0), 1e-30)
-    probes /= np.maximum(np.linalg.norm(probes, axis=1, keepdims=True), 1)
-    return Inspection(terrain, frames.stiffest(probes), costs)
+    return Inspection(terrain, rotations, spans, costs)
 
 
 def _costs(wrong: np.ndarray, losses: np.ndarray) -> np.ndarray | None:

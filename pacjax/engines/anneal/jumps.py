@@ -6,7 +6,6 @@ rare basin, and one for the way back, without which the first would be refused.
 """
 
 import functools
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ import numpy as np
 from jax import Array
 from scipy import special
 
-from pacjax.engines.anneal.moves import Frame, Walkers, metropolis, noise_at
+from pacjax.engines.anneal.moves import Frame, Walkers, as_normals, metropolis
 from pacjax.engines.anneal.potential import Potential, Terrain, energy, evaluate, settled
 from pacjax.tracing.layers import row_sums
 
@@ -32,27 +31,20 @@ _EDGES = (np.arange(_NUM_BINS + 1) - _NUM_BINS / 2) * _WIDTH
 _PRIOR_SHARE = 0.15
 # A guided jump takes each variable with a chance that is a uniform squared, times this.
 _BOLDNESS = 2.0
-
-
-class JumpDice(NamedTuple):
-    """For one stage. All but the first are uniform."""
-
-    normals: Any
-    blind: Any
-    guided: Any = None
-
-    @classmethod
-    def shapes(cls, size: int, num_flat: int) -> "JumpDice":
-        """For that many particles."""
-        count = num_jumps(num_flat)
-        return cls(
-            (count, _MOST_CHANGED, size), (count, 3 + _MOST_CHANGED, size), (3, size, num_flat)
-        )
+# A jump's dice: one to accept it, two for its kind, and a place and a value for each change.
+_DICE_EACH = 3 + 2 * _MOST_CHANGED
+# A guided jump's further dice for each variable: a bin, a place in it, and whether to take it.
+_GUIDED_DICE = 3
 
 
 def num_jumps(num_flat: int) -> int:
     """In each stage."""
     return min(max(num_flat // 3, 2), _MAX_JUMPS) if num_flat else 0
+
+
+def num_dice(num_flat: int) -> int:
+    """The uniform numbers that one particle's jumps take in a stage."""
+    return num_jumps(num_flat) * _DICE_EACH + _GUIDED_DICE * num_flat
 
 
 def _rounded(shares: np.ndarray) -> np.ndarray:
@@ -104,18 +96,24 @@ def _guided(flat: Array, guides: Array, own: Array, dice: Array) -> tuple[Array,
 
 
 def jump(
-    terrain: Terrain, potential: Potential, frame: Frame, walkers: Walkers, dice: JumpDice
+    terrain: Terrain, potential: Potential, frame: Frame, walkers: Walkers, dice: Array
 ) -> Walkers:
-    """A stage's jumps. If the frame has guides, the first is guided."""
+    """A stage's jumps, with (particles, `num_dice`). If the frame has guides, one is guided."""
+    size, num_flat = walkers.flat.shape
     smooth = frame.variables(walkers.position)
+    for_guided, for_each = jnp.split(dice, [_GUIDED_DICE * num_flat], axis=1)
+    for_guided = settled(for_guided.reshape(size, _GUIDED_DICE, num_flat).swapaxes(0, 1))
+    for_each = for_each.T.reshape(-1, _DICE_EACH, size)
 
     def once(at: Walkers, own: tuple[Array, Array, Array]) -> tuple[Walkers, None]:
         number, normals, uniforms = own
         blind = functools.partial(_blind, at.flat, normals, uniforms[1:])
-        guided = functools.partial(_guided, at.flat, frame.guide, uniforms[1:], dice.guided)
+        guided = functools.partial(_guided, at.flat, frame.guide, uniforms[1:], for_guided)
         flat, log_ratio = blind() if frame.guide is None else jax.lax.cond(number, blind, guided)
-        fit = evaluate(terrain, noise_at(terrain, smooth, flat))
+        fit = evaluate(terrain, smooth, flat)
         proposed = at._replace(flat=flat, fit=fit, energy=energy(terrain, potential, fit))
         return metropolis(at, proposed, log_ratio, uniforms[0])[0], None
 
-    return jax.lax.scan(once, walkers, (jnp.arange(len(dice.blind)), dice.normals, dice.blind))[0]
+    normals = as_normals(for_each[:, :_MOST_CHANGED])
+    each = jnp.arange(len(for_each)), normals, for_each[:, _MOST_CHANGED:]
+    return jax.lax.scan(once, walkers, each)[0]

@@ -1,8 +1,6 @@
-"""Markov moves that leave exp(−energy)·N(0, I) invariant, for a whole population at once.
+"""Markov moves that leave exp(−energy)·N(0, I) invariant, for a whole population at once."""
 
-Their random numbers come from the host, which makes them as fast and has nothing to compile.
-"""
-
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +16,9 @@ from pacjax.engines.anneal.potential import (
     raw_energy,
     settled,
 )
+from pacjax.engines.anneal.rotations import Rotation
+
+Blocks = tuple[Any, ...]
 
 NUM_LEAPS = 4
 """Gradients in one Hamiltonian move."""
@@ -26,62 +27,71 @@ _KEPT = 0.78
 
 
 class Frame(NamedTuple):
-    """Coordinates for the variables that have a gradient, and a step size for each.
+    """The preconditioner: axes for each block, and a step size along each axis."""
 
-    The first lie along the orthonormal columns of ``basis``. If those are fewer than the variables,
-    one more for each variable follows, of which only the part across the basis counts. Under the
-    prior all are independent and standard normal.
-    """
-
-    basis: Any
-    transposed: Any
-    """A copy of the basis. XLA would take nine times as long over a product with a view."""
+    rotations: tuple[Rotation, ...]
     steps: Any
+    """For each column of each block."""
     guide: Any = None
     """For `jumps`: two histograms of each flat variable, as (2, variables, bins)."""
 
-    def variables(self, position: Array) -> Array:
-        size, rank = self.basis.shape
-        along, across = position[:, :rank], position[:, rank:]
-        if rank == size:
-            return along @ self.transposed
-        return across + (along - across @ self.basis) @ self.transposed
+    def variables(self, position: Blocks) -> Blocks:
+        return tuple(map(Rotation.variables, self.rotations, position))
 
-    def pull_back(self, gradient: Array) -> Array:
-        """From a gradient by the variables to one by the coordinates."""
-        along = gradient @ self.basis
-        if self.basis.shape[0] == self.basis.shape[1]:
-            return along
-        return jnp.concatenate([along, gradient - along @ self.transposed], axis=1)
+    def coordinates(self, variables: Blocks) -> Blocks:
+        return tuple(map(Rotation.coordinates, self.rotations, variables))
 
 
 class Walkers(NamedTuple):
-    position: Any
-    """In a frame's coordinates."""
-    momentum: Any
+    position: Blocks
+    """Along a frame's axes."""
+    momentum: Blocks
     flat: Any
     """The variables that matter but have no gradient, such as discrete ones."""
     fit: Agreement
     energy: Any
 
 
-def noise_at(terrain: Terrain, smooth: Array, flat: Array) -> Array:
-    z = jnp.concatenate([smooth, flat], axis=1)
-    return z if terrain.order is None else z[:, terrain.order]
+def roll(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Uniform numbers, each in the middle of its cell: none is 0, and normals are symmetric."""
+    return jax.random.uniform(key, shape, dtype) + jnp.finfo(dtype).eps / 2
 
 
-def gradient(terrain: Terrain, potential: Potential, smooth: Array, flat: Array) -> Array:
+def as_normals(dice: Array) -> Array:
+    """Standard normal numbers from uniform ones."""
+    return math.sqrt(2) * jax.lax.erf_inv(2 * dice - 1)
+
+
+def gradient(terrain: Terrain, potential: Potential, variables: Blocks, flat: Array) -> Blocks:
     """Of the energy. It only steers proposals, so a non-finite entry may be dropped."""
 
-    def total(smooth: Array) -> Array:
-        fit = evaluate(terrain, noise_at(terrain, smooth, flat))
-        return raw_energy(terrain, potential, fit).sum()
+    variables = settled(variables)
 
-    found = jax.grad(total)(settled(smooth))
-    return jnp.where(jnp.isfinite(found), found, 0)
+    def on(part: Terrain) -> Blocks:
+        def total(variables: Blocks) -> Array:
+            return raw_energy(part, potential, evaluate(part, variables, flat)).sum()
+
+        return jax.grad(total)(variables)
+
+    def add_tile(found: Blocks, tile: Any) -> tuple[Blocks, None]:
+        return jax.tree.map(jnp.add, found, on(tile.of(terrain))), None
+
+    is_sum_over_rows = terrain.loss is None and terrain.scale_free is None
+    if terrain.tiles is not None and is_sum_over_rows:
+        found, _ = jax.lax.scan(add_tile, jax.tree.map(jnp.zeros_like, variables), terrain.tiles)
+    else:
+        found = on(terrain)
+    return tuple(jnp.where(jnp.isfinite(block), block, 0) for block in found)
+
+
+def by_column(forces: Blocks) -> Array:
+    """(particles, columns of all blocks): the force, or its rms over a matrix's outputs."""
+    sizes = [f[:, 0] if f.shape[1] == 1 else jnp.sqrt(jnp.square(f).mean(axis=1)) for f in forces]
+    return jnp.concatenate(sizes, axis=1)
 
 
 def metropolis(old: Walkers, new: Walkers, log_ratio: Array, dice: Array) -> tuple[Walkers, Array]:
+    """Each particle's new or old state, and its chance of the new one."""
     log_ratio = log_ratio + (old.energy - new.energy)
     chance = jnp.where(jnp.isnan(log_ratio), 0, jnp.exp(jnp.minimum(log_ratio, 0)))
     accept = dice < chance
@@ -92,6 +102,20 @@ def metropolis(old: Walkers, new: Walkers, log_ratio: Array, dice: Array) -> tup
     return jax.tree.map(choose, new, old), chance
 
 
+def _turn(position: Array, momentum: Array, step: Array) -> tuple[Array, Array]:
+    """The prior's own motion for about half a step, as an exact rotation."""
+    tangent = step / 4
+    cos = (1 - tangent**2) / (1 + tangent**2)
+    sin = 2 * tangent / (1 + tangent**2)
+    return cos * position + sin * momentum, cos * momentum - sin * position
+
+
+def _change_of_squares(old: Blocks, new: Blocks) -> Array:
+    """Term by term, so that float32 does not cancel two large sums."""
+    pairs = zip(old, new, strict=True)
+    return sum(((after - before) * (after + before)).sum(axis=(1, 2)) for before, after in pairs)
+
+
 def hamiltonian_move(
     terrain: Terrain,
     potential: Potential,
@@ -100,30 +124,32 @@ def hamiltonian_move(
     walkers: Walkers,
     normals: Array,
     dice: Array,
-) -> tuple[Walkers, Array, Array]:
+) -> tuple[Walkers, Array, Blocks]:
     """HMC that turns with the prior exactly, is kicked by ``steer`` and accepts on ``potential``.
 
-    It takes two dice for each particle. Also gives the chances, and the last forces.
+    ``normals`` is (particles, coordinates), and ``dice`` is (particles, 2). Also gives the chances
+    of acceptance, and the last forces.
     """
-    start, momentum = walkers.position, _KEPT * walkers.momentum + (1 - _KEPT**2) ** 0.5 * normals
+    arrangement = terrain.arrangement
+    start = walkers.position
+    fresh = zip(walkers.momentum, arrangement.unflattened(normals), strict=True)
+    momentum = tuple(_KEPT * old + (1 - _KEPT**2) ** 0.5 * new for old, new in fresh)
     # Unequal steps break periodic orbits, and let a particle in a tight corner get out.
-    steps = frame.steps * jnp.exp(dice[0, :, None] - 0.5)
-    tangent = steps / 4
-    cos, sin = (1 - tangent**2) / (1 + tangent**2), 2 * tangent / (1 + tangent**2)
+    steps = arrangement.by_block(frame.steps * jnp.exp(dice[:, :1, None] - 0.5))
 
-    def turn(position: Array, momentum: Array) -> tuple[Array, Array]:
-        return cos * position + sin * momentum, cos * momentum - sin * position
+    def turn(position: Blocks, momentum: Blocks) -> tuple[Blocks, ...]:
+        return tuple(zip(*map(_turn, position, momentum, steps), strict=True))
 
-    def leap(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def leap(_: Array, state: tuple[Blocks, ...]) -> tuple[Blocks, ...]:
         position, momentum = turn(*state[:2])
-        force = frame.pull_back(gradient(terrain, steer, frame.variables(position), walkers.flat))
-        return *turn(position, momentum - steps * force), force
+        force = frame.coordinates(gradient(terrain, steer, frame.variables(position), walkers.flat))
+        kicked = jax.tree.map(lambda speed, step, push: speed - step * push, momentum, steps, force)
+        return *turn(position, kicked), force
 
     end, final, force = jax.lax.fori_loop(0, NUM_LEAPS, leap, (start, momentum, start))
-    # Differences of squares, term by term, so that float32 does not cancel two large sums.
-    change = (end - start) * (end + start) + (final - momentum) * (final + momentum)
-    fit = evaluate(terrain, noise_at(terrain, settled(frame.variables(end)), walkers.flat))
+    change = _change_of_squares(start + momentum, end + final)
+    fit = evaluate(terrain, settled(frame.variables(end)), walkers.flat)
     proposed = Walkers(end, final, walkers.flat, fit, energy(terrain, potential, fit))
     # A rejected particle turns back: with momentum that is kept, invariance needs it.
-    refused = walkers._replace(momentum=-momentum)
-    return *metropolis(refused, proposed, -change.sum(axis=1) / 2, dice[1]), force
+    refused = walkers._replace(momentum=jax.tree.map(jnp.negative, momentum))
+    return *metropolis(refused, proposed, -change / 2, dice[:, 1]), force

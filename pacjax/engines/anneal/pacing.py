@@ -7,8 +7,9 @@ import numpy as np
 
 from pacjax import devices
 from pacjax.engines.anneal.pilot import Pilot
-from pacjax.engines.anneal.work import NUM_DRAWS
+from pacjax.engines.anneal.work import FEWEST_PASSES, Work
 from pacjax.engines.contract import Problem
+from pacjax.progress.bar import Tick
 from pacjax.progress.clock import Clock
 
 # A path is seldom done below this sharpness; with flat variables, below the second.
@@ -21,29 +22,33 @@ _MANY_LEGS, _AMPLE_STAGES = 50, 16
 _SPARE_SHARE, _SPARE_SECONDS = 0.03, 0.5
 
 
-def hurry(pilot: Pilot, most_stages: int, clock: Clock) -> None:
-    """After a leg: shorten the next ones if time is short, and give up if it is too short."""
-    if not clock.is_set or len(pilot.legs) < 2:
+def pace(pilot: Pilot, most_stages: int, clock: Clock, tick: Tick) -> None:
+    """After a leg: forecast the rest, shorten it if time is short, and give up if too short."""
+    if len(pilot.legs) < 2:
         return
     enough = _FLAT_SHARP_ENOUGH if pilot.is_flat else _SHARP_ENOUGH
     distance = math.log(enough / (pilot.potential.sharpness or enough))
-    legs_left, seconds = max(distance / pilot.stride, 0) + 1, pilot.stage_seconds
+    legs_left = max(distance / pilot.stride, 0) + 1
+    seconds = pilot.stage_seconds
+    tick(0, legs_left * pilot.num_stages * seconds)
+    if not clock.is_set:
+        return
     whole = len(pilot.legs) + legs_left
     affordable = _PILOT_SHARE * clock.left / (legs_left * seconds)
     pilot.num_stages = int(np.clip(affordable, _FEWEST_STAGES, most_stages))
     # The shortest run has a stage for each leg and for each pass.
-    least = legs_left * _FEWEST_STAGES + whole + NUM_DRAWS / len(pilot.seen.z)
+    least = legs_left * _FEWEST_STAGES + whole + FEWEST_PASSES
     clock.need(least * seconds, max(whole, _MANY_LEGS) * _AMPLE_STAGES * seconds)
 
 
-def affordable_stages(problem: Problem, pilot: Pilot, num_runs: int) -> float:
+def affordable_stages(problem: Problem, pilot: Pilot, work: Work, num_runs: int) -> float:
     """Of all runs together, once time is set aside to evaluate their draws."""
     clock, (classifiers, rows) = problem.options.clock, problem.model
-    draws = np.resize(pilot.seen.z, (NUM_DRAWS, pilot.seen.z.shape[1]))
+    draws = np.ones((work.num_draws, classifiers.hypotheses.num_noise), np.float32)
     classifiers.evaluate(draws[:1], rows)  # so that it is compiled before the time is divided
     began = time.perf_counter()
     classifiers.evaluate(draws, rows)
     # Held-out rows are scored twice, and may be as many as half of the others.
     reserve = 2 * num_runs * (time.perf_counter() - began) + _SPARE_SECONDS
     seconds = max(clock.left - reserve - _SPARE_SHARE * clock.seconds, 0.0)
-    return seconds / pilot.stage_seconds * min(devices.num_threads(), num_runs)
+    return seconds / pilot.stage_seconds * min(devices.runs_at_once(), num_runs)

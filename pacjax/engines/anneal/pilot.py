@@ -4,23 +4,26 @@ It walks from the prior toward a target and writes down each leg that it took.
 """
 
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 from scipy import special
 
 from pacjax import devices
-from pacjax.data.randomness import PILOT, generator
-from pacjax.engines.anneal import jumps, stages
-from pacjax.engines.anneal.frames import Stiffness
+from pacjax.data.randomness import PILOT, key
+from pacjax.engines.anneal import jumps
+from pacjax.engines.anneal.batch import Batch, Particles
 from pacjax.engines.anneal.moves import Frame
+from pacjax.engines.anneal.path import Leg, Path
 from pacjax.engines.anneal.potential import Potential, Terrain, balanced_offset
-from pacjax.engines.anneal.run import Leg, turned
-from pacjax.engines.anneal.stages import Population, Survey
+from pacjax.engines.anneal.rotations import Rotation
+from pacjax.engines.anneal.stages import Log, Survey
+from pacjax.engines.anneal.stiffness import Stiffness
+from pacjax.engines.anneal.work import Work
 from pacjax.progress.bar import Tick
 
 NUM_ISLANDS = 2
@@ -32,7 +35,7 @@ _MAX_STRIDE, _GROWTH = 0.7, 1.7
 # Sharpening stops when reweighting alone would keep this share of the particles.
 _NEAR_ESS = 0.4
 # Against a rough exact potential, short steps buy acceptance and no distance: hence the second.
-_ACCEPTANCE, _STEERED_ACCEPTANCE = 0.89, 0.6
+_ACCEPTANCE, _STEERED_ACCEPTANCE = 0.8, 0.6
 # ln step size follows the acceptance with this gain. Under that rate a leg is tried again.
 _GAIN, _STUCK = 2.0, 0.3
 _FIRST_STEP_SIZE, _MOST_STEP_SIZE = 0.5, 1.0
@@ -51,7 +54,7 @@ _MOST_WORK, _MOST_MEMORY = 1e3, 30.0
 
 
 class Attempt(NamedTuple):
-    islands: list[Population]
+    islands: list[Particles]
     gains: np.ndarray
     seen: Survey
     length: float
@@ -63,7 +66,7 @@ class Attempt(NamedTuple):
 def _memory(works: np.ndarray) -> float:
     """The stages over which a particle's work is correlated, judged from one stage to the next."""
     works = np.clip(np.nan_to_num(works.astype(np.float64)), -_MOST_WORK, _MOST_WORK)
-    earlier, later = works[:, :-1, 1], works[:, 1:, 0]
+    earlier, later = works[:, :-1, :, 1], works[:, 1:, :, 0]
     if not earlier.size or not (spread := float(np.mean(earlier.var(-1) + later.var(-1)))):
         return 1.0
     change = float((later - earlier).var(-1).mean()) / spread
@@ -76,23 +79,30 @@ class Pilot:
     def __init__(
         self,
         terrain: Terrain,
-        basis: np.ndarray,
-        sizes: tuple[int, int],
+        rotations: tuple[Rotation, ...],
+        work: Work,
         stream: tuple[int, int],
         tick: Tick,
         after_leg: Callable[["Pilot"], None],
     ) -> None:
-        """``sizes``: an island's particles, a leg's stages. ``stream``: a seed, an attempt."""
-        self.terrain, (size, self.num_stages), self._tick = terrain, sizes, tick
-        self._after_leg, self._paces = after_leg, list[float]()
-        self._rngs = [generator(stream[0], PILOT, stream[1], i) for i in range(NUM_ISLANDS)]
-        self._on_device, self._stiffness = jax.device_put(terrain), Stiffness.of_prior(basis)
-        num_flat = terrain.hypotheses.num_noise - len(basis)
+        """``stream`` is a seed and the number of the attempt."""
+        self.terrain = terrain
+        self.num_stages = work.num_pilot_stages
+        self._tick = tick
+        self._after_leg = after_leg
+        self._paces: list[float] = []
+        self._stiffness = Stiffness.of_prior(terrain.arrangement, rotations)
+        num_flat = terrain.arrangement.num_flat
         self.is_flat = num_flat > 0
-        self._step_size, self._log_masses = _FIRST_STEP_SIZE, np.zeros(NUM_ISLANDS)
+        self._step_size = _FIRST_STEP_SIZE
+        self._log_masses = np.zeros(NUM_ISLANDS)
         self._guide = jumps.histograms(np.zeros((0, num_flat)), np.zeros(0))
         self.frame = self._frame()
-        self._islands = [stages.start(terrain, self.frame, size, [rng]) for rng in self._rngs]
+        keys = [key(stream[0], PILOT, stream[1], island) for island in range(NUM_ISLANDS)]
+        mesh = devices.mesh_for(1)
+        self._batches = [Batch(terrain, rotations, [k], mesh, work.stage_seconds) for k in keys]
+        axes = Path.of([Leg.first(self.frame)]).axes[0]
+        self._islands = [batch.start(work.num_particles, axes) for batch in self._batches]
         # Two islands that were one would agree on a basin's axes, however many others there are.
         self._apart, self._one_basin = True, terrain.hypotheses.score_row.is_affine(-2)
         self.legs: list[Leg] = []
@@ -140,16 +150,13 @@ class Pilot:
 
     def histograms(self) -> np.ndarray:
         """Of the flat variables, as they are now."""
-        z, order = self.seen.z, self.terrain.order
-        z = z if order is None else z[:, np.argsort(order)]
-        return jumps.histograms(z[:, len(self.frame.basis) :], self.weights)
+        return jumps.histograms(self.seen.flat, self.weights)
 
     def set_limit(self, limit: float) -> None:
         """While there is no excess, the limit has changed no energy, and so may change."""
         self.terrain = dataclasses.replace(self.terrain, limit=self.terrain.limit.dtype.type(limit))
-        self._on_device = dataclasses.replace(
-            self._on_device, limit=jax.device_put(self.terrain.limit)
-        )
+        for batch in self._batches:
+            batch.set_limit(self.terrain.limit)
 
     def can_jump(self, price: float, keeping: float = _NEAR_ESS) -> bool:
         """Whether reweighting reaches the exact potential with this price, now and a leg ago."""
@@ -212,7 +219,8 @@ class Pilot:
             yield
 
     def _frame(self) -> Frame:
-        return self._stiffness.frame(self._step_size)._replace(guide=np.stack([self._guide] * 2))
+        frame = self._stiffness.frame(self._step_size, self.terrain.hypotheses.dtype)
+        return frame._replace(guide=np.stack([self._guide] * 2))
 
     def _step(self, toward: Callable[[float], Potential], stride: float, most: float) -> float:
         """Take a leg of about this stride, and return the next one.
@@ -238,7 +246,6 @@ class Pilot:
             self._stiffness = self._stiffness.turned()
         self._guide = jumps.blend(self._guide, self.histograms(), _NEWS)
         self.frame = self._frame()
-        self._islands = [turned(i, leg.frame.basis, self.frame.basis) for i in self._islands]
         # The counted runs get the steps that this leg turned out to need.
         self.legs.append(leg._replace(frame=self.frame))
         self.lengths.append(trial.length)
@@ -246,37 +253,34 @@ class Pilot:
         self._after_leg(self)
         return min(stride * min(_LENGTH / max(trial.length, 1e-9), _GROWTH) ** 0.7, most)
 
-    def _try(self, leg: Leg) -> Attempt:
-        def follow(i: int) -> tuple[Population, Any]:
-            island, logs = self._islands[i], []
-            for path, count in leg.calls():
-                dice = stages.roll(island.walkers, count, [self._rngs[i]])
-                island, log, survey = stages.advance(
-                    self._on_device, leg.frame, path, count, island, dice
-                )
-                logs.append([np.asarray(part)[:count] for part in log])
-                self._tick()
-            return island, (*map(np.concatenate, zip(*logs, strict=True)), jax.device_get(survey))
+    def _follow(self, island: int, path: Path) -> tuple[Particles, Survey, Log]:
+        """An island at the end of a path, and the log of its way in the order of the stages."""
+        logs = []
+        numbers = range(path.bounds[-1])
+        for outcome in self._batches[island].follow(self._islands[island], path, numbers):
+            survey, log = devices.fetched((outcome.survey, outcome.log))
+            watched = (part[: outcome.count][::-1] for part in (log.works, log.chances, log.forces))
+            logs.append(Log(outcome.gains, log.lost[: outcome.count], *watched))
+            self._tick()
+        return outcome.particles, survey, Log(*map(np.concatenate, zip(*logs, strict=True)))
 
+    def _try(self, leg: Leg) -> Attempt:
         began = time.perf_counter()
-        islands, found = zip(*devices.map_here(follow, range(NUM_ISLANDS)), strict=True)
-        rounds = math.ceil(NUM_ISLANDS / devices.num_threads())
+        follow = functools.partial(self._follow, path=Path.of([leg]))
+        islands, surveys, logs = zip(*devices.map_here(follow, range(NUM_ISLANDS)), strict=True)
+        rounds = math.ceil(NUM_ISLANDS / devices.num_batches())
         self._paces.append((time.perf_counter() - began) / (leg.num_stages * rounds))
-        gains, lost, works, chances, forces, surveys = zip(*found, strict=True)
-        seen = Survey(*map(np.stack, zip(*surveys, strict=True)))
+        log = Log(*map(np.stack, zip(*logs, strict=True)))
         # A stage that loses every particle is as long as can be.
-        losses = np.clip(np.nan_to_num(lost, neginf=np.log(chances[0].shape[1])), 0, None)
-        length = leg.num_stages * math.sqrt(losses.mean())
-        moved = [own[chance > _STUCK] for own, chance in zip(forces, chances, strict=True)]
-        totals = np.sum(gains, axis=1, dtype=np.float64)
+        lost = np.clip(np.nan_to_num(log.lost, neginf=np.log(log.chances.shape[-1])), 0, None)
         return Attempt(
-            list(islands),
-            totals,
-            seen,
-            length,
-            _memory(np.stack(works)),
-            float(np.mean(chances)),
-            moved,
+            islands=list(islands),
+            gains=log.gains.sum(axis=(1, 2)),
+            seen=Survey(*map(np.stack, zip(*surveys, strict=True))),
+            length=leg.num_stages * math.sqrt(lost.mean()),
+            memory=_memory(log.works),
+            acceptance=float(log.chances.mean()),
+            forces=[own.forces[own.chances > _STUCK] for own in logs],
         )
 
     def _keep(self, trial: Attempt) -> None:

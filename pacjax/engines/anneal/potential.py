@@ -10,6 +10,7 @@ exact, and serves tolerances, ties and other losses.
 
 import dataclasses
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,16 +19,19 @@ import numpy as np
 from jax import Array
 
 from pacjax.data.arrays import Rows, padded, padded_size, working_rows
+from pacjax.engines.anneal.blocks import Arrangement
 from pacjax.families.losses import Loss
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.model.hypotheses import Hypotheses
 from pacjax.tracing.layers import repeated, row_sums
+from pacjax.tracing.matrices import Matrix
+from pacjax.tracing.program import Operands
 
 # A cap that no energy reaches, and whose inverse float32 still holds; and the least cap.
 NO_CAP, LEAST_CAP = 1e30, 1e-6
 
 
-def settled(values: Array) -> Array:
+def settled(values: Any) -> Any:
     """Stored once. XLA would compute them anew in each use, and then fail to vectorise."""
     return jax.lax.optimization_barrier(values)
 
@@ -55,10 +59,11 @@ class Terrain:
     caps: Any
     """Per row, the price of an error."""
     limit: Any
+    arrangement: Arrangement
     scale_free: Any = None
     """1 to divide a particle's gaps by their own size, or 0. None if that is never done."""
-    order: Any = None
-    """Each variable's place when those with a gradient come first; None if they do already."""
+    tiles: Any = None
+    """The same terrain for a few rows at a time, stacked; None if all are taken at once."""
 
     @classmethod
     def of(cls, classifiers: ModelClassifiers, rows: Rows) -> "Terrain":
@@ -68,7 +73,70 @@ class Terrain:
         if hypotheses.score_shape:
             walls = walls & (rows.index != np.arange(hypotheses.score_shape[0])[:, None])
         ones = np.ones(size, dtype)
-        return cls(hypotheses, rows, classifiers.loss, walls, ones, NO_CAP * ones, dtype.type(0))
+        return cls(
+            hypotheses=hypotheses,
+            rows=rows,
+            loss=classifiers.loss,
+            walls=walls,
+            scales=ones,
+            caps=NO_CAP * ones,
+            limit=dtype.type(0),
+            arrangement=Arrangement.whole(hypotheses.num_noise),
+        )
+
+
+def tiled(terrain: Terrain, size: int) -> Terrain:
+    """With tiles of that many rows. Call it outside any loop, since it copies the rows."""
+    num_rows = len(terrain.scales)
+    count = -(-num_rows // size)
+    if count == 1:
+        return terrain
+    places = np.arange(count * size).reshape(count, size)
+    rows = np.minimum(places, num_rows - 1)
+
+    def cut(array: Array) -> Array:
+        """With the rows on the last axis."""
+        return jnp.moveaxis(jnp.asarray(array)[..., rows], -2, 0)
+
+    inputs = []
+    for whole, _ in terrain.arrangement.inputs:
+        parts = cut(whole.reshape(len(whole), -1, num_rows)).reshape(count, len(whole), -1)
+        inputs.append((parts.reshape(count, -1), parts.mT.reshape(count, -1)))
+    tiles = _Tile(
+        rows=Rows(*(jnp.asarray(part)[rows] for part in terrain.rows)),
+        walls=cut(terrain.walls) & (places < num_rows)[:, None],
+        scales=cut(terrain.scales),
+        caps=cut(terrain.caps),
+        inputs=tuple(inputs),
+    )
+    return dataclasses.replace(terrain, tiles=settled(tiles))
+
+
+class _Tile(NamedTuple):
+    """What a `Terrain` holds by row."""
+
+    rows: Rows
+    walls: Any
+    scales: Any
+    caps: Any
+    inputs: tuple[tuple[Any, Any], ...]
+    """Flattened, since XLA is slow to take a tile out of a stack of thin matrices."""
+
+    def of(self, terrain: Terrain) -> Terrain:
+        widths = [block.width for block in terrain.arrangement.blocks if block.folded]
+        inputs = tuple(
+            (flat.reshape(width, -1), transposed.reshape(-1, width))
+            for width, (flat, transposed) in zip(widths, settled(self.inputs), strict=True)
+        )
+        return dataclasses.replace(
+            terrain,
+            rows=self.rows,
+            walls=self.walls,
+            scales=self.scales,
+            caps=self.caps,
+            arrangement=dataclasses.replace(terrain.arrangement, inputs=inputs),
+            tiles=None,
+        )
 
 
 class Agreement(NamedTuple):
@@ -79,9 +147,11 @@ class Agreement(NamedTuple):
     total_loss: Any
 
 
-def gaps_and_losses(terrain: Terrain, z: Array) -> tuple[Array, Array]:
+def gaps_and_losses(
+    terrain: Terrain, z: Any, layers: Mapping[Matrix, Operands] | None = None
+) -> tuple[Array, Array]:
     """A zero score, a tie and a NaN are all errors. A padding row has no loss."""
-    scores = terrain.hypotheses.scores(z, jnp.asarray(terrain.rows.x))
+    scores = terrain.hypotheses.scores(z, jnp.asarray(terrain.rows.x), layers)
     index = terrain.rows.index
     if scores.ndim == 2:
         gaps = (settled(scores) * (2 * index - 1).astype(scores.dtype))[:, None]
@@ -96,8 +166,20 @@ def gaps_and_losses(terrain: Terrain, z: Array) -> tuple[Array, Array]:
     return gaps * terrain.scales, losses
 
 
-def evaluate(terrain: Terrain, z: Array) -> Agreement:
-    gaps, losses = gaps_and_losses(terrain, z)
+def evaluate(terrain: Terrain, blocks: Sequence[Array], flat: Array) -> Agreement:
+    def on(part: Terrain) -> tuple[Array, Array]:
+        return gaps_and_losses(part, *part.arrangement.arguments(blocks, flat))
+
+    def joined(tiles: Array) -> Array:
+        whole = jnp.moveaxis(tiles, 0, -2).reshape(*tiles.shape[1:-1], -1)
+        return whole[..., : len(terrain.scales)]
+
+    if terrain.tiles is None:
+        gaps, losses = on(terrain)
+    else:
+        # A gradient then works each tile out again, and so holds only one at a time.
+        each = jax.checkpoint(lambda tile: on(tile.of(terrain)), prevent_cse=False)
+        gaps, losses = map(joined, jax.lax.map(each, terrain.tiles))
     if terrain.scale_free is not None:
         squares = row_sums(jnp.where(terrain.walls, gaps * gaps, 0)).sum(axis=1)
         squares /= terrain.walls.sum()

@@ -1,7 +1,7 @@
-"""A frozen schedule of legs, and the counted runs that follow it."""
+"""A frozen schedule, and the counted runs that follow it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,109 +9,122 @@ import numpy as np
 
 from pacjax import devices
 from pacjax.data.randomness import Key, resample
-from pacjax.engines.anneal import stages
-from pacjax.engines.anneal.moves import Frame
-from pacjax.engines.anneal.potential import Potential, Terrain
-from pacjax.engines.anneal.stages import MAX_STAGES, Population
+from pacjax.engines.anneal.batch import Batch
+from pacjax.engines.anneal.moves import Blocks
+from pacjax.engines.anneal.path import Path
+from pacjax.engines.anneal.potential import Terrain
+from pacjax.engines.anneal.rotations import Rotation
 from pacjax.engines.contract import Run
 from pacjax.progress.bar import Tick
 
 
-class Leg(NamedTuple):
-    """Stages that go in equal steps from one potential to the next."""
-
-    start: Potential
-    end: Potential
-    steer: Potential | None
-    """What the moves take their gradient from, if not from each stage's own potential."""
-    frame: Frame
-    num_stages: int
-
-    @classmethod
-    def first(cls, frame: Frame) -> "Leg":
-        return cls(Potential(), Potential(), None, frame._replace(steps=0 * frame.steps), 1)
-
-    def calls(self) -> Iterator[tuple[Any, Any]]:
-        potentials = np.linspace(self.start, self.end, self.num_stages + 1)[1:]
-        for part in np.array_split(potentials, math.ceil(self.num_stages / MAX_STAGES)):
-            yield stages.packed(part, self.steer, self.frame.steps.dtype)
-
-
 class Schedule(NamedTuple):
+    """All arrays and numbers, so that every process can be given the first one's."""
+
     terrain: Terrain
-    legs: tuple[Leg, ...]
-    """The last `num_passes` stay at one potential, and the population is kept after each."""
+    rotations: tuple[Rotation, ...]
+    """As they are on the last leg."""
+    spans: tuple[np.ndarray, ...]
+    """For each folded block, its axes as rows."""
+    path: Path
     num_passes: int
+    """The last legs, which stay at one potential. The population is kept after each."""
     price: float
     """The target's, for a unit of loss over the limit; infinite for a set."""
     num_particles: int
     num_draws: int
-
-    @property
-    def num_calls(self) -> int:
-        return sum(math.ceil(leg.num_stages / MAX_STAGES) for leg in self.legs)
+    stage_seconds: float
+    """A forecast."""
 
 
-def turned(population: Population, old: np.ndarray, new: np.ndarray) -> Population:
-    """In the coordinates of another basis. Only a complete one is ever replaced."""
-    if old is new:
-        return population
-    turn, walkers = old.T.astype(np.float64) @ new, population.walkers
-    position, momentum = ((np.asarray(part) @ turn).astype(new.dtype) for part in walkers[:2])
-    return population._replace(walkers=walkers._replace(position=position, momentum=momentum))
+class _Kept(NamedTuple):
+    """Particles from the passes."""
+
+    position: Blocks
+    flat: Any
+    log_weights: Any
+    total_loss: Any
+    energy: Any
 
 
 def run(schedule: Schedule, keys: Sequence[Key], tick: Tick) -> list[Run]:
-    """Counted runs, side by side. Each is a pure function of the schedule and its key."""
-    rngs, frame = [np.random.default_rng(key) for key in keys], schedule.legs[0].frame
-    advance = stages.advance if len(keys) == 1 else stages.advance_together
-    size, gains, surveys = schedule.num_particles, [], []
-    population = stages.start(schedule.terrain, frame, size, rngs)
+    """Counted runs, split over the devices. Each is a pure function of the schedule and its key."""
+    path = schedule.path
+    bounds = path.bounds
+    mesh = devices.mesh_for(len(keys))
+    gains = []
+    passes = []
     with devices.precision(schedule.terrain.hypotheses.dtype):
-        terrain, bases = jax.device_put((schedule.terrain, frame[:2]))
-        for number, leg in enumerate(schedule.legs):
-            if leg.frame.basis is not frame.basis:
-                population = turned(population, frame.basis, leg.frame.basis)
-                bases = jax.device_put(leg.frame[:2])
-            frame, gain = leg.frame, np.zeros(len(keys))
-            for path, count in leg.calls():
-                dice = stages.roll(population.walkers, count, rngs)
-                population, log, survey = advance(
-                    terrain, Frame._make([*bases, *frame[2:]]), path, count, population, dice
-                )
-                gain += np.asarray(log.gains, np.float64).sum(axis=-1)
-                tick()
-            gains.append(gain)
-            if number >= len(schedule.legs) - schedule.num_passes:
-                surveys.append(jax.device_get(survey[:4]))
-    # Passes come last, so that relatives are neighbours.
-    z, *rest = zip(*surveys, strict=True)
-    particles = np.stack(z, axis=-2).reshape(len(keys), size * schedule.num_passes, -1)
-    figures = (np.stack(part, axis=-1).reshape(len(keys), -1).astype(np.float64) for part in rest)
-    paths = np.cumsum(gains, axis=0).T[:, 1 : -schedule.num_passes or None]
-    return [_finish(schedule, *one) for one in zip(rngs, paths, particles, *figures, strict=True)]
+        batch = Batch(schedule.terrain, schedule.rotations, keys, mesh, schedule.stage_seconds)
+        particles = batch.start(schedule.num_particles, path.axes[0])
+        first = 0
+        for stop in bounds[-schedule.num_passes :]:
+            for outcome in batch.follow(particles, path, range(first, stop)):
+                gains.append(outcome.gains)
+                tick(outcome.count)
+            first = stop
+            particles = outcome.particles
+            walkers, log_weights = particles.population
+            kept = _Kept(
+                walkers.position, walkers.flat, log_weights, walkers.fit.total_loss, walkers.energy
+            )
+            kept = devices.fetched(kept)
+            passes.append(kept._replace(log_weights=kept.log_weights.ravel()))
+
+    def by_run(*parts: np.ndarray) -> np.ndarray:
+        """The passes come last, so that relatives are neighbours."""
+        size = schedule.num_particles * schedule.num_passes
+        return np.stack(parts, axis=1).reshape(len(keys), size, *parts[0].shape[1:])
+
+    every = jax.tree.map(by_run, *passes)
+    # The first leg and the passes gain nothing.
+    log_masses = np.cumsum(np.concatenate(gains), axis=0)[bounds[2 : -schedule.num_passes] - 1]
+    return [
+        _finish(schedule, key, log_masses[:, k], jax.tree.map(lambda part, k=k: part[k], every))
+        for k, key in enumerate(keys)
+    ]
 
 
-def _finish(
-    schedule: Schedule,
-    rng: np.random.Generator,
-    path: np.ndarray,
-    z: np.ndarray,
-    log_shares: np.ndarray,
-    total_loss: np.ndarray,
-    energy: np.ndarray,
-) -> Run:
+def _finish(schedule: Schedule, key: Key, path: np.ndarray, kept: _Kept) -> Run:
     """Reweight the passes, which share Ẑ equally, to the target, and resample without bias."""
-    over = total_loss - float(schedule.terrain.limit)
+    rng = np.random.default_rng(key)
+    size = schedule.num_draws
+    log_shares = kept.log_weights.astype(np.float64)
+    over = kept.total_loss.astype(np.float64) - float(schedule.terrain.limit)
     log_potential = -np.where(over > 0, schedule.price, 0.0) * np.where(over > 0, over, 0.0)
-    alive = np.isfinite(log_shares) & np.isfinite(energy) & np.isfinite(log_potential)
-    size, log_masses = schedule.num_draws, np.full(len(z), -np.inf)
-    log_masses[alive] = log_shares[alive] + energy[alive] + log_potential[alive]
+    alive = np.isfinite(log_shares) & np.isfinite(kept.energy) & np.isfinite(log_potential)
     if not alive.any():
-        dead = np.resize(z, (size, z.shape[1])), np.full(size, -np.inf), np.zeros(size)
-        return Run(*dead, np.append(path, -np.inf))
+        z = _noise(schedule, kept, np.arange(size) % len(alive), rng)
+        return Run(z, np.full(size, -np.inf), np.zeros(size), np.append(path, -np.inf))
+    log_masses = np.full(len(alive), -np.inf)
+    log_masses[alive] = log_shares[alive] + kept.energy[alive] + log_potential[alive]
     total = np.logaddexp.reduce(log_masses)
     log_mass = path[-1:].sum() + total - math.log(schedule.num_passes)
     picks = resample(np.exp(log_masses - total), size, rng.random())
     log_weights = log_mass - math.log(size) - log_potential[picks]
-    return Run(z[picks], log_weights, log_potential[picks], np.append(path, log_mass))
+    z = _noise(schedule, kept, picks, rng)
+    return Run(z, log_weights, log_potential[picks], np.append(path, log_mass))
+
+
+def _noise(
+    schedule: Schedule, kept: _Kept, picks: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Those particles as the model's own noise. Copies of one particle stay equal."""
+    arrangement = schedule.terrain.arrangement
+    distinct, copies = np.unique(picks, return_inverse=True)
+    spans = iter(schedule.spans)
+    blocks = []
+    parts = zip(arrangement.blocks, schedule.rotations, kept.position, strict=True)
+    for block, rotation, position in parts:
+        rows = position[distinct].reshape(len(distinct) * block.num_outputs, block.width)
+        rows = _unfolded(rows, next(spans), rng) if block.folded else rotation.variables(rows)
+        blocks.append(rows.reshape(len(distinct), block.num_outputs, rows.shape[1]))
+    return np.concatenate(arrangement.pieces(blocks, kept.flat[distinct]), axis=1)[copies]
+
+
+def _unfolded(along: np.ndarray, axes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """No certified row sees the weights across the axes, so there they are a draw of the prior."""
+    if len(axes) == axes.shape[1]:
+        return along @ axes
+    fresh = rng.standard_normal((len(along), axes.shape[1]), along.dtype)
+    return fresh + (along - fresh @ axes.T) @ axes

@@ -11,12 +11,13 @@ import numpy as np
 from pacjax.bounds.events import Events, best_temperature
 from pacjax.data.arrays import padded
 from pacjax.data.options import Options
+from pacjax.engines.anneal.arranging import large_matrices
 from pacjax.engines.anneal.inspect import inspect
-from pacjax.engines.anneal.pacing import hurry
+from pacjax.engines.anneal.pacing import pace
 from pacjax.engines.anneal.pilot import Pilot
 from pacjax.engines.anneal.potential import LEAST_CAP, Terrain
 from pacjax.engines.anneal.route import ARRIVED_ESS, Route
-from pacjax.engines.anneal.work import Work, num_particles
+from pacjax.engines.anneal.work import Work
 from pacjax.engines.contract import Glimpse, Goal, Target
 from pacjax.progress.bar import Tick
 
@@ -40,11 +41,11 @@ _LEAST_ESS = 0.08
 class Search:
     def __init__(self, terrain: Terrain, events: Events, options: Options, tick: Tick) -> None:
         seed, has_limit = options.seed, options.tolerance not in (0, "auto", "best")
-        self.terrain, self._basis, self.costs = inspect(
-            terrain, 2 * num_particles(terrain), seed, options.clock
-        )
+        matrices = large_matrices(terrain.hypotheses)
+        inspection = inspect(terrain, matrices, seed, options.clock)
+        self.terrain, self._rotations, self.spans, self.costs = inspection
         self.events, self._seed, self._tick = events, seed, tick
-        self.work = Work.of(terrain, len(self._basis), has_limit)
+        self.work = Work.of(terrain, has_limit)
         self.num_rows, self._clock = events.maurer.num_rows, options.clock
         self._undecided = self.terrain.scale_free is not None
         self.glimpse, self._attempts = Glimpse(), itertools.count()
@@ -93,10 +94,11 @@ class Search:
         if price is not None and self.costs is not None:
             caps = padded(np.maximum(price * self.costs, LEAST_CAP), len(caps)).astype(dtype)
         terrain = dataclasses.replace(self.terrain, limit=dtype.type(limit), caps=caps)
-        sizes = self.work.num_particles, self.work.num_pilot_stages
         stream = self._seed, next(self._attempts)
-        after_leg = functools.partial(hurry, most_stages=sizes[1], clock=self._clock)
-        return Pilot(terrain, self._basis, sizes, stream, self._tick, after_leg)
+        after_leg = functools.partial(
+            pace, most_stages=self.work.num_pilot_stages, clock=self._clock, tick=self._tick
+        )
+        return Pilot(terrain, self._rotations, self.work, stream, self._tick, after_leg)
 
     def _tighten(self, pilot: Pilot, stop: Callable[[], bool]) -> None:
         """Raise the price of loss over the limit, doubling it, until ``stop``."""

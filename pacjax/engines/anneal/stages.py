@@ -1,6 +1,12 @@
-"""The one compiled program, which pilot and counted runs share: reweight, resample, move."""
+"""The compiled programs, which pilot and counted runs share: start, then reweight, resample, move.
 
-from collections.abc import Sequence
+The particles of all runs lie along one axis, run after run. No run reads another's particles or
+key, so devices split that axis and never talk to each other.
+"""
+
+import functools
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,50 +14,62 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp
+from jax.sharding import Mesh, PartitionSpec
 
-from pacjax.data.randomness import resample
+from pacjax.devices import RUN_AXIS
 from pacjax.engines.anneal import jumps, moves
-from pacjax.engines.anneal.moves import Frame, Walkers
-from pacjax.engines.anneal.potential import Agreement, Potential, Terrain, energy, smooth_energy
+from pacjax.engines.anneal.blocks import Arrangement
+from pacjax.engines.anneal.moves import Frame, Walkers, as_normals
+from pacjax.engines.anneal.path import Segment
+from pacjax.engines.anneal.potential import (
+    Agreement,
+    Potential,
+    Terrain,
+    energy,
+    smooth_energy,
+    tiled,
+)
+from pacjax.engines.anneal.rotations import Rotation
+from pacjax.engines.anneal.sizing import Tile
 from pacjax.tracing.compiled import Shared
 
-MAX_STAGES = 24
-"""In one call. Ctrl-C, the clock and the progress bar wait for no more."""
-# The share of effective particles under which a stage resamples.
+NUM_WATCHED = 8
+"""The last stages of a segment, of which the log holds each particle's figures."""
+# The share of effective particles under which a run resamples.
 _RESAMPLE_BELOW = 0.8
+# A stage's random numbers are those of its number, and the start's are those of this one.
+_START = 2**32 - 1
+
+_EVERYWHERE = PartitionSpec()
+_BY_RUN = PartitionSpec(RUN_AXIS)
+_BY_STAGE_AND_RUN = PartitionSpec(None, RUN_AXIS)
 
 
 class Population(NamedTuple):
     walkers: Walkers
     log_weights: Any
-    """Normalised; all −inf once the run is dead."""
-
-
-class Dice(NamedTuple):
-    """The random numbers of one call, by stage."""
-
-    normals: Any
-    uniforms: Any
-    for_jumps: jumps.JumpDice
+    """(runs, particles), normalised in each run; all −inf once it is dead."""
 
 
 class Log(NamedTuple):
-    """By stage."""
+    """By stage, and then by run or particle. The watched stages are listed last to first."""
 
     gains: Any
-    """Shares of ln Ẑ."""
+    """Shares of ln Ẑ, for the host to add up: a float32 sum would drift."""
     lost: Any
     """ln of the factor by which reweighting cut the effective particles."""
     works: Any
-    """Each particle's change of energy by the reweighting, before and after resampling."""
+    """Watched: each particle's change of energy by the reweighting, before and after resampling."""
     chances: Any
+    """Watched: of acceptance."""
     forces: Any
+    """Watched: as `moves.by_column` gives them."""
 
 
 class Survey(NamedTuple):
     """By particle, after the last stage."""
 
-    z: Any
+    flat: Any
     log_weights: Any
     total_loss: Any
     energy: Any
@@ -61,120 +79,206 @@ class Survey(NamedTuple):
     """ln of the mean absolute gap."""
 
 
-def _drawn(
-    rngs: Sequence[np.random.Generator], shape: tuple[int, ...], dtype: Any, kind: str, count: int
-) -> np.ndarray:
-    """An array from each stream, stacked if they are several. Past ``count`` it is zero."""
-    numbers = np.zeros((len(rngs), *shape), dtype)
-    for rng, own in zip(rngs, numbers[:, :count] if numbers.size else (), strict=False):
-        getattr(rng, kind)(dtype=dtype, out=own)
-    return numbers[0] if len(rngs) == 1 else numbers
+def _dice(keys: Array, number: Any, size: int, width: int, dtype: Any) -> Array:
+    """(runs × size, width). One draw serves a whole stage, since each is slow to compile."""
+
+    def of_run(data: Array) -> Array:
+        key = jax.random.wrap_key_data(data, impl="threefry2x32")
+        return moves.roll(jax.random.fold_in(key, number), (size * width,), dtype)
+
+    return jax.vmap(of_run)(keys).reshape(-1, width)
 
 
-def start(
-    terrain: Terrain, frame: Frame, size: int, rngs: Sequence[np.random.Generator]
-) -> Population:
-    """Exact draws from the prior. A first stage, at no potential and no step, finds their fit."""
-    dtype, num_flat = terrain.hypotheses.dtype, terrain.hypotheses.num_noise - len(frame.basis)
-    position, momentum, flat = (
-        _drawn(rngs, (size, width), dtype, "standard_normal", size)
-        for width in (len(frame.steps), len(frame.steps), num_flat)
+def _start(terrain: Terrain, keys: Array, size: int) -> Population:
+    arrangement = terrain.arrangement
+    dtype = terrain.hypotheses.dtype
+    num_smooth = arrangement.num_smooth
+    dice = _dice(keys, np.uint32(_START), size, 2 * num_smooth + arrangement.num_flat, dtype)
+    position, momentum, flat = jnp.split(as_normals(dice), [num_smooth, 2 * num_smooth], axis=1)
+    zeros = jnp.zeros(len(dice), dtype)
+    walkers = Walkers(
+        position=arrangement.unflattened(position),
+        momentum=arrangement.unflattened(momentum),
+        flat=flat,
+        fit=Agreement(jnp.zeros((len(dice), *terrain.walls.shape), dtype), zeros),
+        energy=zeros,
     )
-    zeros = np.zeros(flat.shape[:-1], dtype)
-    fit = Agreement(np.zeros((*zeros.shape, *terrain.walls.shape), dtype), zeros)
-    walkers = Walkers(position, momentum, flat, fit, zeros)
-    return Population(walkers, zeros - dtype.type(np.log(size)))
+    return Population(walkers, jnp.full((len(keys), size), -math.log(size), dtype))
 
 
-def roll(walkers: Walkers, count: int, rngs: Sequence[np.random.Generator]) -> Dice:
-    """For that many stages."""
-    (size, width), dtype = walkers.position.shape[-2:], walkers.position.dtype
-    shapes = (size, width), (3, size), *jumps.JumpDice.shapes(size, walkers.flat.shape[-1])
-    kinds = zip(shapes, [*("standard_normal", "random") * 2, "random"], strict=True)
-    drawn = [_drawn(rngs, (MAX_STAGES, *shape), dtype, kind, count) for shape, kind in kinds]
-    return Dice(drawn[0], drawn[1], jumps.JumpDice(*drawn[2:]))
+def parents_of(weights: Array, offsets: Array) -> Array:
+    """Systematic resampling of each row, in linear time. It is unbiased for uniform ``offsets``."""
+    num_runs, size = weights.shape
+    edges = jnp.cumsum(weights, axis=1)
+    shares = edges[:, :-1] / edges[:, -1:]
+    first_children = jnp.ceil(jnp.nan_to_num(shares * size - offsets[:, None])).astype(jnp.int32)
+    marks = jnp.zeros((num_runs, size), jnp.int32)
+    marks = marks.at[jnp.arange(num_runs)[:, None], first_children].add(1, mode="drop")
+    return jnp.cumsum(marks, axis=1)
 
 
-def _resample(population: Population, work: Array, offset: Array) -> tuple[Population, Array]:
+def _resample(population: Population, offsets: Array) -> tuple[Population, Array]:
+    """In the runs whose weights are uneven. Also gives each particle's parent."""
     walkers, log_weights = population
-    size, weights = len(log_weights), jnp.exp(log_weights)
-    parents = resample(weights, size, offset)
+    num_runs, size = log_weights.shape
+    weights = jnp.exp(log_weights)
+    uneven = _RESAMPLE_BELOW * size * jnp.square(weights).sum(axis=1, keepdims=True) > 1
+    parents = jnp.where(uneven, parents_of(weights, offsets), jnp.arange(size))
+    parents = (parents + size * jnp.arange(num_runs)[:, None]).ravel()
     # Rounding can pick a parent that has no weight; its copy must stay dead.
-    even = jnp.where(weights[parents] > 0, -np.log(size), -jnp.inf).astype(weights.dtype)
-    return Population(jax.tree.map(lambda part: part[parents], walkers), even), work[parents]
+    revived = weights.ravel()[parents].reshape(num_runs, size) == 0
+    even = jnp.where(revived, -jnp.inf, jnp.full_like(weights, -math.log(size)))
+    children = jax.tree.map(lambda part: part.at[parents].get(mode="promise_in_bounds"), walkers)
+    return Population(children, jnp.where(uneven, even, log_weights)), parents
 
 
 def _reweight(
-    terrain: Terrain, potential: Potential, population: Population, offset: Array
-) -> tuple[Population, Array, Array, Array]:
+    terrain: Terrain, potential: Potential, population: Population
+) -> tuple[Population, Array, Array]:
+    """Also gives each run's gain and loss, as in the `Log`."""
     walkers, before = population
     new = energy(terrain, potential, walkers.fit)
-    alive = jnp.isfinite(before) & jnp.isfinite(walkers.energy)
-    work = new - walkers.energy
-    after = jnp.where(alive, before - work, -jnp.inf)
-    gain = logsumexp(after)
+    alive = jnp.isfinite(before) & jnp.isfinite(walkers.energy).reshape(before.shape)
+    after = jnp.where(alive, before - (new - walkers.energy).reshape(before.shape), -jnp.inf)
+    gain = logsumexp(after, axis=1, keepdims=True)
     after = jnp.where(jnp.isfinite(gain), after - gain, -jnp.inf)
-    lost = jnp.log(jnp.where(alive, jnp.exp(2 * after - before), 0).sum())
-    population = Population(walkers._replace(energy=new), after)
-    uneven = _RESAMPLE_BELOW * len(after) * jnp.exp(2 * after).sum() > 1
-    population, kept = jax.lax.cond(
-        uneven, _resample, lambda *same: same[:2], population, work, offset
-    )
-    return population, gain, lost, jnp.stack([work, kept])
+    lost = jnp.log(jnp.where(alive, jnp.exp(2 * after - before), 0).sum(axis=1))
+    return Population(walkers._replace(energy=new), after), gain[:, 0], lost
 
 
-def _survey(terrain: Terrain, potential: Potential, frame: Frame, last: Population) -> Survey:
-    walkers, gaps = last.walkers, last.walkers.fit.gaps
+def num_dice(arrangement: Arrangement) -> int:
+    """That `move` takes for each particle."""
+    return 2 + arrangement.num_smooth + jumps.num_dice(arrangement.num_flat)
+
+
+def move(
+    terrain: Terrain,
+    potential: Potential,
+    steer: Potential,
+    frame: Frame,
+    walkers: Walkers,
+    dice: Array,
+) -> tuple[Walkers, Array, Array]:
+    """Every move of a stage. Also gives the Hamiltonian one's chances and forces."""
+    num_smooth = terrain.arrangement.num_smooth
+    for_move, for_momentum, for_jumps = jnp.split(dice, [2, 2 + num_smooth], axis=1)
+    chances = jnp.ones_like(walkers.energy)
+    forces = walkers.position
+    if num_smooth:
+        walkers, chances, forces = moves.hamiltonian_move(
+            terrain, potential, steer, frame, walkers, as_normals(for_momentum), for_move
+        )
+    if terrain.arrangement.num_flat:
+        walkers = jumps.jump(terrain, potential, frame, walkers, for_jumps)
+    return walkers, chances, moves.by_column(forces)
+
+
+def _in_groups(function: Callable[..., Any], size: int, *particles: Any) -> Any:
+    """``function`` of that many particles at a time."""
+    total = len(jax.tree.leaves(particles)[0])
+    if total <= size:
+        return function(*particles)
+    count = total // size
+    groups = jax.tree.map(lambda part: part.reshape(count, size, *part.shape[1:]), particles)
+    found = jax.lax.map(lambda group: function(*group), groups)
+    return jax.tree.map(lambda part: part.reshape(total, *part.shape[2:]), found)
+
+
+def _survey(terrain: Terrain, potential: Potential, last: Population) -> Survey:
+    walkers = last.walkers
+    gaps = walkers.fit.gaps
 
     def sharpened(factor: Array) -> Array:
         return smooth_energy(terrain, potential, factor * gaps)
 
     one = jnp.ones((), gaps.dtype)
     return Survey(
-        moves.noise_at(terrain, frame.variables(walkers.position), walkers.flat),
-        last.log_weights,
-        walkers.fit.total_loss,
-        walkers.energy,
-        jax.jvp(sharpened, (one,), (one,))[1],
-        jnp.log(jnp.abs(gaps).mean(axis=(1, 2))),
+        flat=walkers.flat,
+        log_weights=last.log_weights.ravel(),
+        total_loss=walkers.fit.total_loss,
+        energy=walkers.energy,
+        pressure=jax.jvp(sharpened, (one,), (one,))[1],
+        log_size=jnp.log(jnp.abs(gaps).mean(axis=(1, 2))),
     )
 
 
+def _turned(population: Population, turn: Array) -> Population:
+    """With the joint block along other axes."""
+    walkers = population.walkers
+    position = (walkers.position[0] @ turn, *walkers.position[1:])
+    momentum = (walkers.momentum[0] @ turn, *walkers.momentum[1:])
+    return population._replace(walkers=walkers._replace(position=position, momentum=momentum))
+
+
 def _advance(
-    terrain: Terrain, frame: Frame, path: Array, count: Array, population: Population, dice: Dice
-) -> tuple[Population, Log, Survey]:
-    """``path`` holds each stage's potential, and the one that steers its move."""
+    terrain: Terrain,
+    rotations: tuple[Rotation, ...],
+    segment: Segment,
+    keys: Array,
+    population: Population,
+    tile: Tile,
+) -> tuple[Population, Survey, Log]:
+    arrangement = terrain.arrangement
+    dtype = terrain.hypotheses.dtype
+    num_runs, size = population.log_weights.shape
+    terrain = tiled(terrain, tile.num_rows)
 
     def stage(i: Array, carry: tuple[Population, Log]) -> tuple[Population, Log]:
-        potential, steer = (Potential(*values) for values in path[i])
-        normals, uniforms, for_jumps = jax.tree.map(lambda part: part[i], dice)
-        (walkers, log_weights), gain, lost, works = _reweight(
-            terrain, potential, carry[0], uniforms[2, 0]
+        before, log = carry
+        leg = segment.legs[i]
+        dice = _dice(keys, segment.first + i, size, 1 + num_dice(arrangement), dtype)
+        potential, steer = (Potential(*values) for values in segment.potentials[i])
+        weighted, gains, lost = _reweight(terrain, potential, before)
+        work = weighted.walkers.energy - before.walkers.energy
+        (walkers, log_weights), parents = _resample(weighted, dice[::size, 0])
+        frame = Frame(rotations, segment.steps[leg], segment.guides[leg])
+        moved = functools.partial(move, terrain, potential, steer, frame)
+        walkers, chances, forces = _in_groups(moved, tile.num_particles, walkers, dice[:, 1:])
+        watched = jnp.minimum(segment.count - 1 - i, NUM_WATCHED - 1)
+        log = Log(
+            gains=log.gains.at[i].set(gains),
+            lost=log.lost.at[i].set(lost),
+            works=log.works.at[watched].set(jnp.stack([work, work[parents]], axis=1)),
+            chances=log.chances.at[watched].set(chances),
+            forces=log.forces.at[watched].set(forces),
         )
-        chances, forces = jnp.ones_like(log_weights), normals
-        if len(frame.steps):
-            walkers, chances, forces = moves.hamiltonian_move(
-                terrain, potential, steer, frame, walkers, normals, uniforms
-            )
-        if walkers.flat.shape[1]:
-            walkers = jumps.jump(terrain, potential, frame, walkers, for_jumps)
-        entries = Log(gain, lost, works, chances, forces)
-        log = jax.tree.map(lambda part, entry: part.at[i].set(entry), carry[1], entries)
         return Population(walkers, log_weights), log
 
-    examples = path[:, 0, 0], path[:, 0, 0], dice.uniforms[:, :2], dice.uniforms[:, 0], dice.normals
-    log = Log(*map(jnp.zeros_like, examples))
-    population, log = jax.lax.fori_loop(0, count, stage, (population, log))
-    return population, log, _survey(terrain, Potential(*path[count - 1, 0]), frame, population)
+    by_run = jnp.zeros((len(segment.legs), num_runs), dtype)
+    watched = NUM_WATCHED, num_runs * size
+    log = Log(
+        gains=by_run,
+        lost=by_run,
+        works=jnp.zeros((*watched, 2), dtype),
+        chances=jnp.zeros(watched, dtype),
+        forces=jnp.zeros((*watched, sum(arrangement.widths)), dtype),
+    )
+    if segment.turn.size:
+        population = _turned(population, segment.turn)
+    population, log = jax.lax.fori_loop(0, segment.count, stage, (population, log))
+    last = Potential(*segment.potentials[segment.count - 1, 0])
+    return population, _survey(terrain, last, population), log
 
 
-advance = Shared(_advance, one_core=True)
-advance_together = Shared(jax.vmap(_advance, (None, None, None, None, 0, 0)))
+@Shared
+def start(terrain: Terrain, keys: Array, *, size: int, mesh: Mesh) -> Population:
+    """``size`` exact draws from the prior for each key. Their fit is found by `Leg.first`."""
+    return jax.shard_map(
+        functools.partial(_start, size=size),
+        mesh=mesh,
+        in_specs=(_EVERYWHERE, _BY_RUN),
+        out_specs=_BY_RUN,
+        check_vma=False,
+    )(terrain, keys)
 
 
-def packed(potentials: np.ndarray, steer: Sequence[float] | None, dtype: Any) -> tuple[Any, Any]:
-    """The ``path`` and ``count`` of a call."""
-    path = np.zeros((MAX_STAGES, 2, len(Potential())), dtype)
-    path[: len(potentials), 0] = potentials
-    path[: len(potentials), 1] = potentials if steer is None else steer
-    return path, np.int32(len(potentials))
+@functools.partial(Shared, one_core=True)
+def advance(*arguments: Any, tile: Tile, mesh: Mesh) -> tuple[Population, Survey, Log]:
+    """One segment, in one device loop. Takes the arguments of `_advance`."""
+    return jax.shard_map(
+        functools.partial(_advance, tile=tile),
+        mesh=mesh,
+        in_specs=(_EVERYWHERE, _EVERYWHERE, _EVERYWHERE, _BY_RUN, _BY_RUN),
+        out_specs=(_BY_RUN, _BY_RUN, _BY_STAGE_AND_RUN),
+        check_vma=False,
+    )(*arguments)

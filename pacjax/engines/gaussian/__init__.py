@@ -19,12 +19,13 @@ if TYPE_CHECKING:
     from pacjax.engines.gaussian.design import Linear
     from pacjax.engines.gaussian.fit import Fitted
 
-# Past these the exact engines take too long: a process's rows, under the error and under a user's
-# loss; a model's random variables, and those times the rows.
-_MANY_ROWS, _MANY_WITH_LOSS, _MANY_VARIABLES, _MANY_VALUES = 10_000, 2000, 5000, 3e6
-# Up to these many rows, and rows times variables, they are as quick and tighter.
-_FEW_ROWS, _FEW_VALUES = 1000, 1e6
-# They gain little once the mean classifier's training error is this share of the bound.
+# For the forecast: seconds to import optax and compile.
+_SETTING_UP = 2.0
+# And multiply-adds for each loading, in all rounds together.
+_PER_LOADING = 2e4
+# A process is taken to have this many loadings for each row and score.
+_USUAL_POINTS = 1024
+# Exact engines gain little once the mean classifier's training error is this share of the bound.
 _NOISY = 0.25
 # Rounds on the bound: at effort 1, and for a scout, which is that much less thorough.
 _NUM_ROUNDS, _SCOUT_ROUNDS, _SCOUT_THOROUGHNESS = 24, 4, 1 / 8
@@ -43,6 +44,7 @@ def _is_sampled(problem: Problem) -> bool:
 
 class GaussianEngine(Engine):
     soft_only = True
+    looseness = 0.08
 
     @staticmethod
     def supports(problem: Problem) -> bool:
@@ -52,24 +54,26 @@ class GaussianEngine(Engine):
         return isinstance(family, ProcessFamily)
 
     @staticmethod
-    def suits(problem: Problem) -> bool:
-        family, m = problem.family, len(problem.rows.x)
+    def seconds(problem: Problem) -> float:
+        family = problem.family
+        num_rows = len(problem.rows.x)
         if isinstance(family, ProcessFamily):
-            large = m > (_MANY_WITH_LOSS if _is_sampled(problem) else _MANY_ROWS)
-            mixed = family.prior.kernel.is_mixture and problem.options.prior_fraction == 0
-            needed = large or mixed or family.num_scores > 1
+            width = min(num_rows, _USUAL_POINTS) * family.num_scores
         else:
-            size = problem.model[0].hypotheses.num_noise
-            needed = size > _MANY_VARIABLES or m * size > _MANY_VALUES
-        return needed and isinstance(problem.options.tolerance, str)
+            width = problem.model[0].hypotheses.num_noise
+        return _SETTING_UP + _PER_LOADING * num_rows * width / devices.capacity().rate
+
+    @staticmethod
+    def is_needed(problem: Problem) -> bool:
+        """No other engine chooses among the members of a mixture."""
+        family = problem.family
+        is_mixture = isinstance(family, ProcessFamily) and family.prior.kernel.is_mixture
+        return is_mixture and problem.options.prior_fraction == 0
 
     @staticmethod
     def rivals(problem: Problem) -> bool:
         """Never with a sampled loss, whose share of δ must not depend on who wins."""
-        m = len(problem.rows.x)
-        if isinstance(problem.family, ProcessFamily):
-            return m > _FEW_ROWS and not _is_sampled(problem)
-        return m > _FEW_ROWS or m * problem.model[0].hypotheses.num_noise > _FEW_VALUES
+        return not _is_sampled(problem)
 
     def pilot(self, goal: Goal) -> Candidate | None:
         with devices.one_blas_thread():

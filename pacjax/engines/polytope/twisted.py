@@ -33,6 +33,10 @@ _MAX_DOUBTED, _MAX_THIN_RANK = 1e5, 5
 _MAX_ONE_THREAD = 1500
 # The work in products of two covariances, at least and at most; and the size of one that is timed.
 _FEWEST_PRODUCTS, _AMPLE_PRODUCTS, _TIMED_SIZE = 5, 20, 768
+# For the forecast: the runs' seconds for each row.
+_SECONDS_BY_ROW = 4e-3
+# And the factorisations', for the cube of the rows.
+_SECONDS_BY_CUBE = 8e-11
 _TOO_SINGULAR = (
     "The covariance is too near singular for float64 on these labels. Give the prior some noise=, "
     "or a shorter length scale."
@@ -54,6 +58,16 @@ class Twisted(Engine):
     @staticmethod
     def supports(problem: Problem) -> bool:
         return isinstance(problem.family, ProcessFamily | Latent)
+
+    @staticmethod
+    def seconds(problem: Problem) -> float | None:
+        """It runs on the host, whatever the device."""
+        if isinstance(problem.family, ProcessFamily) and problem.family.num_scores > 1:
+            return math.inf
+        if problem.options.loss is not None:
+            return None
+        size = len(problem.rows.x)
+        return _SECONDS_BY_ROW * size + _SECONDS_BY_CUBE * size**3
 
     @functools.cached_property
     def _trials(self) -> Trials:

@@ -6,24 +6,26 @@ from pacjax import devices
 from pacjax.engines.contract import Candidate, Engine, Forecast, Goal, Plan, Problem, Target
 from pacjax.engines.variational.grid import make_grid
 from pacjax.families.model.family import ModelFamily
+from pacjax.families.model.training.survey import training_seconds
 
 _NUM_RUNS, _NUM_DRAWS = 4, 12
-# Above this many random variables, annealing takes too long to be the default.
-_MANY_VARIABLES = 5000
+# Seconds to import optax and compile the steps.
+_SETTING_UP = 4.0
 _NO_GAIN = "Training did not lower the prior's own bound, so the draws are the prior's."
 
 
 class Variational(Engine):
     soft_only = True
+    looseness = 0.4
 
     @staticmethod
     def supports(problem: Problem) -> bool:
         return isinstance(problem.family, ModelFamily)
 
     @staticmethod
-    def suits(problem: Problem) -> bool:
-        large = problem.model[0].hypotheses.num_noise > _MANY_VARIABLES
-        return large and isinstance(problem.options.tolerance, str)
+    def seconds(problem: Problem) -> float:
+        hypotheses = problem.model[0].hypotheses
+        return _SETTING_UP + training_seconds(hypotheses, len(problem.rows.x), 1.0)
 
     def pilot(self, goal: Goal) -> Candidate:
         """A learned prior is taken as it is, and its own rows are not trained on again.

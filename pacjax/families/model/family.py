@@ -24,7 +24,7 @@ from pacjax.families.model.guard import ModelGuard
 from pacjax.families.model.hypotheses import Compiled, Hypotheses, compile_model
 from pacjax.families.model.naming import name_axes
 from pacjax.families.model.saving import describe_model, restore_model
-from pacjax.priors.networks import Network
+from pacjax.priors.networks import ConvNetwork, Network
 from pacjax.priors.trees import Tree, tree
 from pacjax.tracing.program import Program
 
@@ -79,7 +79,7 @@ class ModelFamily:
             study = study.with_reference(options.seed)
             assert study.reference is not None
             prior = prior.referred_to(study.reference)
-        ready = isinstance(prior, Network | Tree)
+        ready = isinstance(prior, Network | ConvNetwork | Tree)
         x = as_working(study.rows.x, devices.working_dtype())
         if ready and study.classes is not None:
             prior = dataclasses.replace(prior, num_classes=len(study.classes))
@@ -172,7 +172,7 @@ class ModelFamily:
         if type(model) is Tree:
             ready = {"depth": model.depth, "num_classes": model.num_classes}
             return State(self.kind, ready, arrays | {"quantiles": np.asarray(model.quantiles)})
-        network = dataclasses.asdict(model) if type(model) is Network else None
+        network = dataclasses.asdict(model) if type(model) in (Network, ConvNetwork) else None
         return State(self.kind, network, arrays, self.guard.call.layout)
 
     @staticmethod
@@ -182,7 +182,8 @@ class ModelFamily:
             depth = ready["depth"] if prior is None else prior.depth
             prior = Tree(tree(depth).depth, ready["num_classes"], state.arrays["quantiles"])
         elif prior is None:
-            prior = Network(**ready | {"hidden": tuple(ready["hidden"])})
-        elif ready is not None and isinstance(prior, Network):
+            kind = ConvNetwork if "channels" in ready else Network
+            prior = kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in ready.items()})
+        elif ready is not None and isinstance(prior, Network | ConvNetwork):
             prior = dataclasses.replace(prior, num_classes=ready["num_classes"])
         return restore_model(prior, state, particles, sites)

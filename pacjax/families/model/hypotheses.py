@@ -5,6 +5,7 @@ rest of the sample, even if a model slips past the checks here.
 """
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +19,8 @@ from pacjax.families.model.calling import HIDDEN_SITE, Call, Model
 from pacjax.families.model.outline import Outline, as_scores, outline_model
 from pacjax.families.model.trace import run_model, sound
 from pacjax.families.model.whitening.rules import Limit
-from pacjax.tracing.program import Program, afresh, if_it_runs, own_copy, uses_first
+from pacjax.tracing.matrices import Matrix
+from pacjax.tracing.program import Operands, Program, afresh, if_it_runs, own_copy, uses_first
 
 
 @jax.tree_util.register_dataclass
@@ -47,11 +49,28 @@ class Hypotheses:
     def score_shape(self) -> tuple[int, ...]:
         return self.score_row.outputs.shape
 
-    def scores(self, z: Array, x: Array) -> Array:
-        """Shape (particles, rows), or (particles, rows, classes)."""
+    def _noise(self, z: Array | Sequence[Array]) -> Array:
+        """Scaled piece by piece, so that XLA need never join the pieces."""
+        pieces = z if isinstance(z, Sequence) else [z]
+        ends = np.cumsum([piece.shape[1] for piece in pieces[:-1]], dtype=int)
+        parts = zip(jnp.split(self.centre, ends), jnp.split(self.scale, ends), pieces, strict=True)
+        return jnp.concatenate([centre + scale * piece for centre, scale, piece in parts], axis=1)
+
+    def scores(
+        self, z: Array | Sequence[Array], x: Array, layers: Mapping[Matrix, Operands] | None = None
+    ) -> Array:
+        """Shape (particles, rows), or (particles, rows, classes).
+
+        ``z`` is (particles, noise), or consecutive pieces of that. ``layers`` stands in for some
+        first layers of ``score_row``, whose noise is then not read.
+        """
         fractions = self.any_row if jnp.issubdtype(x.dtype, jnp.floating) else None
         program = fractions or self.score_row
-        return program.for_all_pairs(self.params, self.centre + self.scale * z, x)
+        return program.for_all_pairs(self.params, self._noise(z), x, layers)
+
+    def operands(self, z: Array, x: Array, matrix: Matrix) -> Operands:
+        """The weights and inputs of a layer that reads the rows."""
+        return self.score_row.operands(self.params, self._noise(z), x, matrix)
 
     def sites(self, z: Array) -> dict[str, Array]:
         return jax.vmap(lambda one: self.site_values(self.params, one))(

@@ -18,7 +18,7 @@ from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.model.hypotheses import Compiled, Hypotheses
 from pacjax.families.model.training.loop import Trainer
 from pacjax.families.model.training.objective import LOG_LOSS, Controls, Fit, Objective
-from pacjax.families.model.training.survey import Workload, size_up, survey
+from pacjax.families.model.training.survey import Workload, size_up, survey, training_seconds
 from pacjax.progress.bar import Tick, track
 
 # The fit starts near one draw from the model, since a network's symmetry must be broken.
@@ -135,9 +135,10 @@ def learn(compiled: Compiled, rows: Rows, loss: Loss | None, options: Options) -
     rng, effort = generator(options.seed, LEARNING, 0), options.effort
     model, num_rows = compiled.hypotheses, len(rows.x)
     rows = working_rows(rows, model.dtype).take(rng.permutation(num_rows))
+    seconds = training_seconds(model, num_rows, effort * (1 + _MOST_TRIALS * _TRIAL_EFFORT))
     with (
         devices.precision(model.dtype),
-        track("prior", None, options.progress, options.clock) as tick,
+        track("prior", None, options.progress, options.clock, seconds) as tick,
     ):
         priors, found = _params(compiled), survey(model, rows, rng)
         start = _start(priors, found.flat, rng)

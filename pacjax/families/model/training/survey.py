@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pacjax import devices
 from pacjax.data.arrays import Rows, padded, padded_size
 from pacjax.families.model.hypotheses import Hypotheses, check_finite
 from pacjax.tracing.compiled import Shared
@@ -73,11 +74,23 @@ def survey(hypotheses: Hypotheses, rows: Rows, rng: np.random.Generator) -> Grad
     return Gradients(None if idle else flat, differentiable)
 
 
+def _draw_cost(hypotheses: Hypotheses, batch_size: int) -> int:
+    return batch_size * hypotheses.score_row.structure.cost + _PER_VARIABLE * hypotheses.num_noise
+
+
 def size_up(hypotheses: Hypotheses, num_rows: int, found: Gradients, effort: float) -> Workload:
     batch_size = min(padded_size(num_rows), _BATCH_SIZE)
-    cost = batch_size * hypotheses.score_row.structure.cost + _PER_VARIABLE * hypotheses.num_noise
+    cost = _draw_cost(hypotheses, batch_size)
     fewest = 1 if found.flat is None else _FEWEST_FLAT_DRAWS
     num_draws = min(max(_STEP_COST // cost, fewest), _MOST_DRAWS)
     steps = effort * min(max(_NUM_EPOCHS * num_rows / batch_size, _FEWEST_STEPS), _MOST_STEPS)
     size = min(max(_CHUNK_COST // (num_draws * cost), 1), _LONGEST_CHUNK)
     return Workload(batch_size, num_draws, size, max(math.ceil(steps / size), FEWEST_CHUNKS))
+
+
+def training_seconds(hypotheses: Hypotheses, num_rows: int, effort: float) -> float:
+    """A forecast for one core or accelerator, from sizes alone."""
+    work = size_up(hypotheses, num_rows, Gradients(None, True), effort)
+    device = devices.capacity()
+    each = work.num_draws * _draw_cost(hypotheses, work.batch_size) / device.rate
+    return work.num_chunks * work.chunk_size * (each + device.launch_seconds)

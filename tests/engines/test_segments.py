@@ -1,0 +1,101 @@
+"""The annealer as a device program: its segments, their sizes, and what crosses to the host."""
+
+import functools
+import re
+
+import datasets
+import jax
+import numpy as np
+import pytest
+from piloting import make_engine
+
+from pacjax import devices, priors
+from pacjax.data.randomness import RUNS, key
+from pacjax.engines.anneal import Anneal, batch, sizing, stages
+from pacjax.engines.anneal.potential import Terrain
+from pacjax.engines.anneal.run import run
+from pacjax.engines.contract import Goal
+from pacjax.progress.bar import untracked
+
+pytestmark = pytest.mark.slow
+
+X, Y, _ = datasets.teacher(60, 3)
+
+
+@functools.cache
+def schedule_of(prior):
+    engine = make_engine(Anneal, prior, X, Y, effort=0.02)
+    (schedule,) = engine.pilot(Goal(0.0)).freeze().run_together.args
+    return schedule
+
+
+def recorded_calls(schedule, monkeypatch, num_runs=1):
+    advance = stages.advance
+    calls = []
+
+    def recording(*args, **more):
+        calls.append((args, more))
+        return advance(*args, **more)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(stages, "advance", recording)
+        runs = run(schedule, [key(0, RUNS, k) for k in range(num_runs)], untracked)
+    return calls, runs
+
+
+@pytest.mark.parametrize("prior", [priors.mlp(4), priors.linear()], ids=["network", "turned axes"])
+def test_where_segments_are_cut_changes_no_run(prior, monkeypatch):
+    schedule = schedule_of(prior)
+    few, (whole,) = recorded_calls(schedule, monkeypatch)
+    monkeypatch.setattr(batch, "_SEGMENT_SECONDS", 0.0)
+    many, (cut,) = recorded_calls(schedule, monkeypatch)
+    assert len(few) < len(many) == schedule.path.bounds[-1]
+    for ours, theirs in zip(whole, cut, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def test_a_segment_lasts_about_a_second(monkeypatch):
+    now = [0.0]
+    advance = stages.advance
+
+    def slow(*args, **more):
+        now[0] += 0.25 * int(args[2].count)
+        return advance(*args, **more)
+
+    schedule = schedule_of(priors.mlp(4))
+    monkeypatch.setattr("time.perf_counter", lambda: now[0])
+    monkeypatch.setattr(stages, "advance", slow)
+    calls, _ = recorded_calls(schedule, monkeypatch)
+    assert max(int(args[2].count) for args, _ in calls[1:]) == 4
+
+
+def test_a_segment_makes_no_transfer_and_lowers_for_accelerators(accelerator, monkeypatch):
+    calls, _ = recorded_calls(schedule_of(priors.mlp(4)), monkeypatch, devices.runs_per_batch())
+    args, static = calls[0]
+    args = devices.replicated(args[:3], static["mesh"]) + args[3:]
+    with devices.precision(np.float32):
+        with jax.transfer_guard("disallow_explicit"):
+            jax.block_until_ready(stages.advance(*args, **static))
+        program = jax.jit(functools.partial(stages.advance.function, **static))
+        text = jax.export.export(program, platforms=["cuda", "tpu"])(*args).mlir_module()
+    assert args[2].count > 1 and "stablehlo.while" in text
+    assert not re.search(
+        r"callback|infeed|outfeed|stablehlo\.(send|recv)|all_(gather|reduce)", text
+    )
+
+
+def test_resampling_holds_nothing_of_the_particles_squared():
+    size = 4096
+    text = jax.jit(stages.parents_of).lower(np.ones((1, size), "f"), np.ones(1, "f")).as_text()
+    shapes = [map(int, shape.split("x")) for shape in re.findall(r"tensor<([\dx]+)x[a-z]", text)]
+    assert max(np.prod(list(shape)) for shape in shapes) <= 2 * size
+
+
+def test_particles_follow_the_devices_speed_and_memory(monkeypatch):
+    x = np.ones((1000, 784), np.float32)
+    terrain = Terrain.of(*make_engine(Anneal, priors.mlp(), x, np.arange(1000) % 2).problem.model)
+    sizes = []
+    for capacity in (devices.CORE, devices.ACCELERATOR._replace(memory=3e8), devices.ACCELERATOR):
+        monkeypatch.setattr(devices, "capacity", lambda capacity=capacity: capacity)
+        sizes.append(sizing.num_particles(terrain))
+    assert sizes[0] < sizes[1] < sizes[2]
