@@ -99,10 +99,10 @@ FAULTS = {
         "fresh = 0 * rng.standard_normal(",
         "engines/test_power.py",
     ),
-    "every stage rolls the same dice": Fault(
+    "the later stages all roll the same dice": Fault(
         "engines/anneal/stages.py",
-        "segment.first + i",
-        "segment.first * 0",
+        "_dice(keys, number,",
+        "_dice(keys, jnp.minimum(number, 3),",
         "engines/test_power.py",
     ),
     "resampling with no random offset": Fault(

@@ -153,7 +153,7 @@ def test_ctrl_c_stops_work_that_would_take_hours():
         import signal, numpy as np, pacjax
         from pacjax.engines.anneal import spacing
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        spacing.WORTH = spacing._MOST_SECONDS = 1e12
+        spacing._WORTH = spacing._MOST_SECONDS = 1e12
         pacjax.analyze(pacjax.priors.linear(), np.ones((60, 3)), np.ones(60), tolerance=0.1)
     """
     process, seen = start("-c", textwrap.dedent(program)), ""

@@ -10,9 +10,11 @@ from typing import NamedTuple
 from pacjax import devices
 from pacjax.data.options import Options
 from pacjax.engines import table
-from pacjax.engines.contract import WORTH, Engine, Problem
+from pacjax.engines.contract import Engine, Problem
 from pacjax.errors import CHEAPER, RETRY
 
+# The seconds of one core or accelerator that it is worth to wait for 1% off the bound.
+_WORTH = 18.0
 # A fitted engine goes first, as a rival, if it takes under this share of the exact one's time.
 _RIVALS_TIME = 0.3
 # One that is rough seldom wins, so it gets only this share.
@@ -79,7 +81,7 @@ def _weigh(exact: Lineup, fitted: Lineup, problem: Problem) -> Lineup:
     options = problem.options
     budget = options.clock.whole.seconds / options.num_priors * devices.num_batches()
     seconds = exact.seconds(problem)
-    if seconds > min(100 * engine.looseness * WORTH, budget / _HURRIED):
+    if seconds > min(100 * engine.looseness * _WORTH, budget / _HURRIED):
         return fitted._replace(forgone=exact)
     share = _ROUGH_RIVALS_TIME if engine.is_rough() else _RIVALS_TIME
     is_cheap = fitted.seconds(problem) < share * seconds

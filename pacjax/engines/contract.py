@@ -24,9 +24,8 @@ from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.process.latent import Latent
 from pacjax.progress.bar import Tick
 
-WORTH = 16.0
-"""At effort 1, the seconds of one core or accelerator that it is worth to take 1% off a bound."""
-_ROUGH = 0.1
+# The looseness from which an engine counts as rough.
+_ROUGH = 0.25
 
 
 @jax.tree_util.register_dataclass

@@ -38,22 +38,25 @@ def fixed_product(weights: Array, inputs: Array, transposed: Array) -> Array:
     return _times(weights, inputs)
 
 
+def _by_weights(back: Array, inputs: Array) -> Array:
+    """``back`` times the transposed inputs. XLA is slow to transpose, so it gets the smaller."""
+    if back.shape[-2] > inputs.shape[-2]:
+        return _times(back, inputs.mT)
+    # The barrier keeps it from exchanging the two again.
+    return jax.lax.optimization_barrier(_times(inputs, back.mT)).mT
+
+
 def _pull_back(given: tuple[Array, Array], back: Array) -> tuple[Array, Array]:
     weights, inputs = given
     if inputs.ndim == 3 and weights.shape[1] == 1:
         return _times(inputs, back.mT).mT, weights.mT * back
     if inputs.ndim == 3:
-        # XLA copies the operand that is transposed, slowly, so that should be the smaller one.
-        # The barrier keeps it from exchanging them again.
-        if weights.shape[1] < weights.shape[2]:
-            by_weights = jax.lax.optimization_barrier(_times(inputs, back.mT)).mT
-        else:
-            by_weights = _times(back, inputs.mT)
-        return by_weights, _times(weights.mT, back)
+        return _by_weights(back, inputs), _times(weights.mT, back)
     by_inputs = jnp.tensordot(weights, back, ((0, 1), (0, 1)), precision="highest")
     if 0 < len(inputs) <= _FEW_INPUTS:
         return jnp.stack([_times(back, one) for one in inputs], axis=-1), by_inputs
-    return _times(back, inputs.T), by_inputs
+    stacked = back.reshape(len(back) * back.shape[1], back.shape[2])
+    return _by_weights(stacked, inputs).reshape(weights.shape), by_inputs
 
 
 repeated.defvjp(lambda *given: (repeated(*given), None), lambda _, __, back: (row_sums(back),))

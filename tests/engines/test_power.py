@@ -89,7 +89,7 @@ def starved(schedule, num_particles=2):
     middle = 1 + (len(schedule.path.ends) - 1 - schedule.num_passes) // 4
     schedule = with_legs(schedule, [0, middle, middle, middle])
     ends = schedule.path.ends
-    path = schedule.path._replace(starts=ends[[0, 0, 1, 1]], num_stages=np.array([1, 3, 1, 1]))
+    path = schedule.path._replace(starts=ends[[0, 0, 1, 1]], num_stages=np.array([3, 3, 1, 1]))
     return schedule._replace(path=path, num_particles=num_particles, num_passes=2, num_draws=2)
 
 

@@ -60,6 +60,10 @@ class Anneal(Engine):
             route.arrive()
         spacing = Spacing.of(pilot, work, route.last_ess)
         num_stages, num_runs = self._size_up(route, spacing)
+        if spacing.needs_length(work, num_stages):
+            work = work.halved()
+            spacing = Spacing.of(pilot, work, route.last_ess)
+            num_stages *= 2
         # Each process keeps its own traced functions, and gets the first one's findings.
         hollow: Any = None
         schedule = Schedule(

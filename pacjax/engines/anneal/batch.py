@@ -62,9 +62,10 @@ class Batch:
             self._terrain, limit=devices.replicated(limit, self._mesh)
         )
 
-    def start(self, size: int, axes: np.ndarray) -> Particles:
-        """That many draws from the prior for each run. They are such along any axes."""
-        return Particles(stages.start(self._terrain, self._keys, size=size, mesh=self._mesh), axes)
+    def blank(self, size: int, axes: np.ndarray) -> Particles:
+        """For runs of that many particles, whose path must begin with `Leg.first`."""
+        population = stages.blank(self._terrain, len(self._keys), size)
+        return Particles(devices.split_by_run(population, self._mesh), axes)
 
     def follow(self, particles: Particles, path: Path, numbers: range) -> Iterator[Outcome]:
         """Take these stages of the path, each with random numbers that no other has had."""

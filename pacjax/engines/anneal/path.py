@@ -9,6 +9,8 @@ from pacjax.data.arrays import padded
 from pacjax.engines.anneal.moves import Frame
 from pacjax.engines.anneal.potential import Potential
 
+NUM_DRAWING = 2
+"""The first stages of a run, which draw it from the prior."""
 # A segment's arrays have room for this many stages, so that one program serves any path.
 _MOST_STAGES = 2048
 # And for this many legs.
@@ -27,8 +29,9 @@ class Leg(NamedTuple):
 
     @classmethod
     def first(cls, frame: Frame) -> "Leg":
-        """It stays at the prior and takes no step, and so only finds how the particles fit."""
-        return cls(Potential(), Potential(), None, frame._replace(steps=0 * frame.steps), 1)
+        """It draws the particles. One more stage, with no step, finds how they fit."""
+        still = frame._replace(steps=0 * frame.steps)
+        return cls(Potential(), Potential(), None, still, NUM_DRAWING + 1)
 
 
 class Segment(NamedTuple):

@@ -102,7 +102,7 @@ class Pilot:
         mesh = devices.mesh_for(1)
         self._batches = [Batch(terrain, rotations, [k], mesh, work.stage_seconds) for k in keys]
         axes = Path.of([Leg.first(self.frame)]).axes[0]
-        self._islands = [batch.start(work.num_particles, axes) for batch in self._batches]
+        self._islands = [batch.blank(work.num_particles, axes) for batch in self._batches]
         # Two islands that were one would agree on a basin's axes, however many others there are.
         self._apart, self._one_basin = True, terrain.hypotheses.score_row.is_affine(-2)
         self.legs: list[Leg] = []
@@ -118,7 +118,7 @@ class Pilot:
 
     @property
     def log_mass(self) -> float:
-        return float(special.logsumexp(self._log_masses)) - math.log(NUM_ISLANDS)
+        return float(np.logaddexp.reduce(self._log_masses)) - math.log(NUM_ISLANDS)
 
     @property
     def kl(self) -> float:
@@ -288,7 +288,7 @@ class Pilot:
         lagging = masses < masses.max() - _LAGGING
         sources = np.where(lagging, masses.argmax(), np.arange(NUM_ISLANDS))
         # Weights start level, so that one lucky island cannot silence the other for good.
-        self._log_masses = np.full(NUM_ISLANDS, special.logsumexp(masses) - math.log(NUM_ISLANDS))
+        self._log_masses = np.full(NUM_ISLANDS, np.logaddexp.reduce(masses) - math.log(NUM_ISLANDS))
         self._log_masses = self._log_masses if lagging.any() else masses
         self._islands = [trial.islands[i] for i in sources]
         self._apart &= not lagging.any()

@@ -56,7 +56,7 @@ def run(schedule: Schedule, keys: Sequence[Key], tick: Tick) -> list[Run]:
     passes = []
     with devices.precision(schedule.terrain.hypotheses.dtype):
         batch = Batch(schedule.terrain, schedule.rotations, keys, mesh, schedule.stage_seconds)
-        particles = batch.start(schedule.num_particles, path.axes[0])
+        particles = batch.blank(schedule.num_particles, path.axes[0])
         first = 0
         for stop in bounds[-schedule.num_passes :]:
             for outcome in batch.follow(particles, path, range(first, stop)):

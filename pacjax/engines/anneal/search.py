@@ -31,6 +31,10 @@ _ABOUT_AS_GOOD = 1.1
 _STALLED_PRESSURE, _STALLED_SHARE, _STRAY_LOSS = 100, 0.9, 2.5
 # In ln price. The bound is flat near its best price.
 _NEAR_PRICE = 0.25
+# The most prices that a soft target is tried at.
+_MAX_PRICES = 3
+# The factor by which a network's second price exceeds its first.
+_FAR_HIGHER = 2.0
 # Toward a set: the least price, the largest factor between two tries, and the deviations of the
 # loss within which its mean must come to the limit.
 _LEAST_PRICE, _PRICE_FACTOR, _NEAR_LIMIT = 0.05, 3, 0.7
@@ -45,7 +49,7 @@ class Search:
         inspection = inspect(terrain, matrices, seed, options.clock)
         self.terrain, self._rotations, self.spans, self.costs = inspection
         self.events, self._seed, self._tick = events, seed, tick
-        self.work = Work.of(terrain, has_limit)
+        self.work = Work.of(self.terrain, has_limit)
         self.num_rows, self._clock = events.maurer.num_rows, options.clock
         self._undecided = self.terrain.scale_free is not None
         self.glimpse, self._attempts = Glimpse(), itertools.count()
@@ -177,18 +181,31 @@ class Search:
         pilot.steer = pilot.potential if pilot.potential.strength else None
         return pilot.blend(pilot.potential._replace(strength=0.0, excess=price))
 
+    def _gibbs_route(self, price: float) -> Route:
+        pilot = self._toward_price(price)
+        if not pilot.can_jump(price):
+            any(pilot.can_jump(price) for _ in self._fade(pilot, price))
+        return Route(Target("gibbs", price), pilot)
+
     def _toward_gibbs(self, glimpse: Glimpse) -> Route:
-        price, routes = best_temperature(glimpse.train_loss, glimpse.bound, self.num_rows), []
-        for _ in range(_MAX_ATTEMPTS - 1):
-            pilot = self._toward_price(price)
-            if not pilot.can_jump(price):
-                any(pilot.can_jump(price) for _ in self._fade(pilot, price))
-            routes.append(Route(Target("gibbs", price), pilot))
-            better = best_temperature(self._loss(pilot), self._soft_bound(pilot), self.num_rows)
-            if abs(math.log(better / price)) < _NEAR_PRICE:
-                break
-            price = better
-        return min(routes, key=lambda route: self._soft_bound(route.pilot))
+        """Move the price to where the bound is stationary.
+
+        A network's bound may have a second dip, at a price that pays for bending the boundary. So
+        one far higher price is tried too.
+        """
+        first = best_temperature(glimpse.train_loss, glimpse.bound, self.num_rows)
+        routes = [self._gibbs_route(first)]
+        has_dips = not self.terrain.hypotheses.score_row.is_affine(-2)
+        while True:
+            best = min(routes, key=lambda route: self._soft_bound(route.pilot))
+            tried = np.array([route.price for route in routes])
+            pilot = best.pilot
+            price = best_temperature(self._loss(pilot), self._soft_bound(pilot), self.num_rows)
+            if has_dips and len(routes) == 1:
+                price = max(price, _FAR_HIGHER * best.price)
+            if len(routes) == _MAX_PRICES or np.abs(np.log(price / tried)).min() < _NEAR_PRICE:
+                return best
+            routes.append(self._gibbs_route(price))
 
     def _toward_set(self, limit: float) -> Route:
         """Find the price at which the mean loss is near the limit, then charge only above it."""

@@ -18,7 +18,7 @@ from pacjax.families.model.hypotheses import Hypotheses
 # For each value of the widest layer:
 _PER_UNIT = 18
 # For each score:
-_PER_SCORE = 40
+_PER_SCORE = 60
 # For each particle:
 _PER_PARTICLE = 2000
 # For each coordinate, whose momentum must be drawn and turned:

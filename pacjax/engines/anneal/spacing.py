@@ -12,8 +12,9 @@ from scipy import ndimage
 from pacjax.engines.anneal.path import Leg, Path
 from pacjax.engines.anneal.pilot import Pilot
 from pacjax.engines.anneal.work import FEWEST_PASSES, Work
-from pacjax.engines.contract import WORTH
 
+# At effort 1, the seconds that it is worth to take 1% off the bound.
+_WORTH = 5.0
 # A set's mass is wanted for itself too. Up to each time, work goes on down to that variance.
 _FOR_MASS = {1.25: 2e-4, 5.0: 1e-2}
 # A soft target gets at least this many seconds, unless its ln Ẑ is that well known sooner.
@@ -24,6 +25,10 @@ FEWEST_RUNS = 4
 _MOST_RUNS = 12
 # There are more than the fewest while each keeps its ln Ẑ within this variance.
 _RUN_VARIANCE = 0.2
+# A run whose ln Ẑ has more variance than this lags behind its path.
+_LAGGING_VARIANCE = 2.0
+# One that takes this long may have a program of its own.
+_LONG_RUN_SECONDS = 5.0
 # The least length that a leg is credited with.
 _SHORTEST_LEG = 0.15
 # A leg's figures are smoothed with its neighbours'.
@@ -38,7 +43,7 @@ def paying_stages(friction: float, gain: float, seconds: float) -> float:
     A nat is the share ``gain`` of the bound. KL̂ exceeds its limit by about half of the variance
     of one run's ln Ẑ, which is ``friction`` over that run's stages.
     """
-    return math.sqrt(100 * gain * WORTH * FEWEST_RUNS * friction / 2 / seconds)
+    return math.sqrt(100 * gain * _WORTH * FEWEST_RUNS * friction / 2 / seconds)
 
 
 class Spacing(NamedTuple):
@@ -82,6 +87,14 @@ class Spacing(NamedTuple):
     def num_runs(self, num_stages: float) -> int:
         affordable = _RUN_VARIANCE * num_stages / self.friction // FEWEST_RUNS * FEWEST_RUNS
         return int(np.clip(affordable, FEWEST_RUNS, _MOST_RUNS))
+
+    def needs_length(self, work: Work, num_stages: float) -> bool:
+        """Whether runs of that many stages would do better twice as long, with half the particles.
+
+        They would if they lag behind their path, and last long enough to pay for compiling again.
+        """
+        lags = self.friction > _LAGGING_VARIANCE * num_stages
+        return lags and num_stages * work.stage_seconds > _LONG_RUN_SECONDS
 
     def path(self, pilot: Pilot, num_stages: float) -> Path:
         """For runs of about that many stages."""

@@ -1,4 +1,4 @@
-"""The compiled programs, which pilot and counted runs share: start, then reweight, resample, move.
+"""The one compiled program, which pilot and counted runs share: reweight, resample, move.
 
 The particles of all runs lie along one axis, run after run. No run reads another's particles or
 key, so devices split that axis and never talk to each other.
@@ -20,7 +20,7 @@ from pacjax.devices import RUN_AXIS
 from pacjax.engines.anneal import jumps, moves
 from pacjax.engines.anneal.blocks import Arrangement
 from pacjax.engines.anneal.moves import Frame, Walkers, as_normals
-from pacjax.engines.anneal.path import Segment
+from pacjax.engines.anneal.path import NUM_DRAWING, Segment
 from pacjax.engines.anneal.potential import (
     Agreement,
     Potential,
@@ -37,8 +37,6 @@ NUM_WATCHED = 8
 """The last stages of a segment, of which the log holds each particle's figures."""
 # The share of effective particles under which a run resamples.
 _RESAMPLE_BELOW = 0.8
-# A stage's random numbers are those of its number, and the start's are those of this one.
-_START = 2**32 - 1
 
 _EVERYWHERE = PartitionSpec()
 _BY_RUN = PartitionSpec(RUN_AXIS)
@@ -89,21 +87,18 @@ def _dice(keys: Array, number: Any, size: int, width: int, dtype: Any) -> Array:
     return jax.vmap(of_run)(keys).reshape(-1, width)
 
 
-def _start(terrain: Terrain, keys: Array, size: int) -> Population:
-    arrangement = terrain.arrangement
+def blank(terrain: Terrain, num_runs: int, size: int) -> Population:
+    """What runs of ``size`` particles are before their first stages draw them."""
     dtype = terrain.hypotheses.dtype
-    num_smooth = arrangement.num_smooth
-    dice = _dice(keys, np.uint32(_START), size, 2 * num_smooth + arrangement.num_flat, dtype)
-    position, momentum, flat = jnp.split(as_normals(dice), [num_smooth, 2 * num_smooth], axis=1)
-    zeros = jnp.zeros(len(dice), dtype)
-    walkers = Walkers(
-        position=arrangement.unflattened(position),
-        momentum=arrangement.unflattened(momentum),
-        flat=flat,
-        fit=Agreement(jnp.zeros((len(dice), *terrain.walls.shape), dtype), zeros),
-        energy=zeros,
-    )
-    return Population(walkers, jnp.full((len(keys), size), -math.log(size), dtype))
+    arrangement = terrain.arrangement
+
+    def zeros(*shape: int) -> np.ndarray:
+        return np.zeros((num_runs * size, *shape), dtype)
+
+    blocks = tuple(zeros(block.num_outputs, block.width) for block in arrangement.blocks)
+    fit = Agreement(zeros(*terrain.walls.shape), zeros())
+    walkers = Walkers(blocks, blocks, zeros(arrangement.num_flat), fit, zeros())
+    return Population(walkers, np.full((num_runs, size), -math.log(size), dtype))
 
 
 def parents_of(weights: Array, offsets: Array) -> Array:
@@ -158,19 +153,32 @@ def move(
     frame: Frame,
     walkers: Walkers,
     dice: Array,
+    drawing: Any = False,
 ) -> tuple[Walkers, Array, Array]:
-    """Every move of a stage. Also gives the Hamiltonian one's chances and forces."""
-    num_smooth = terrain.arrangement.num_smooth
-    for_move, for_momentum, for_jumps = jnp.split(dice, [2, 2 + num_smooth], axis=1)
+    """Every move of a stage. Also gives the Hamiltonian one's chances and forces.
+
+    A stage that is ``drawing`` makes the momentum the position, and draws all else from the prior.
+    Two of them start a run. A program of its own for that would take half a second to compile.
+    """
+    arrangement = terrain.arrangement
+    for_move, for_momentum, for_jumps = jnp.split(dice, [2, 2 + arrangement.num_smooth], axis=1)
+    normals = as_normals(for_momentum)
+    moved = walkers
     chances = jnp.ones_like(walkers.energy)
     forces = walkers.position
-    if num_smooth:
-        walkers, chances, forces = moves.hamiltonian_move(
-            terrain, potential, steer, frame, walkers, as_normals(for_momentum), for_move
+    if arrangement.num_smooth:
+        moved, chances, forces = moves.hamiltonian_move(
+            terrain, potential, steer, frame, moved, normals, for_move
         )
-    if terrain.arrangement.num_flat:
-        walkers = jumps.jump(terrain, potential, frame, walkers, for_jumps)
-    return walkers, chances, moves.by_column(forces)
+    if arrangement.num_flat:
+        moved = jumps.jump(terrain, potential, frame, moved, for_jumps)
+    drawn = moved._replace(
+        position=walkers.momentum,
+        momentum=arrangement.unflattened(normals),
+        flat=as_normals(for_jumps[:, : arrangement.num_flat]),
+    )
+    moved = jax.tree.map(lambda new, old: jnp.where(drawing, new, old), drawn, moved)
+    return moved, chances, moves.by_column(forces)
 
 
 def _in_groups(function: Callable[..., Any], size: int, *particles: Any) -> Any:
@@ -226,13 +234,14 @@ def _advance(
     def stage(i: Array, carry: tuple[Population, Log]) -> tuple[Population, Log]:
         before, log = carry
         leg = segment.legs[i]
-        dice = _dice(keys, segment.first + i, size, 1 + num_dice(arrangement), dtype)
+        number = segment.first + i
+        dice = _dice(keys, number, size, 1 + num_dice(arrangement), dtype)
         potential, steer = (Potential(*values) for values in segment.potentials[i])
         weighted, gains, lost = _reweight(terrain, potential, before)
         work = weighted.walkers.energy - before.walkers.energy
         (walkers, log_weights), parents = _resample(weighted, dice[::size, 0])
         frame = Frame(rotations, segment.steps[leg], segment.guides[leg])
-        moved = functools.partial(move, terrain, potential, steer, frame)
+        moved = functools.partial(move, terrain, potential, steer, frame, drawing=number < NUM_DRAWING)
         walkers, chances, forces = _in_groups(moved, tile.num_particles, walkers, dice[:, 1:])
         watched = jnp.minimum(segment.count - 1 - i, NUM_WATCHED - 1)
         log = Log(
@@ -258,18 +267,6 @@ def _advance(
     population, log = jax.lax.fori_loop(0, segment.count, stage, (population, log))
     last = Potential(*segment.potentials[segment.count - 1, 0])
     return population, _survey(terrain, last, population), log
-
-
-@Shared
-def start(terrain: Terrain, keys: Array, *, size: int, mesh: Mesh) -> Population:
-    """``size`` exact draws from the prior for each key. Their fit is found by `Leg.first`."""
-    return jax.shard_map(
-        functools.partial(_start, size=size),
-        mesh=mesh,
-        in_specs=(_EVERYWHERE, _BY_RUN),
-        out_specs=_BY_RUN,
-        check_vma=False,
-    )(terrain, keys)
 
 
 @functools.partial(Shared, one_core=True)

@@ -16,6 +16,8 @@ _NUM_DRAWS = 128
 _MOST_VALUES = 1 << 21
 _FEWEST_DRAWS = 16
 FEWEST_PASSES = 4
+# The weight matrices of a network with one hidden layer.
+_SHALLOW = 2
 
 
 class Mixing(NamedTuple):
@@ -28,6 +30,8 @@ class Mixing(NamedTuple):
 
 
 NETWORK = Mixing(num_pilot_stages=6, hidden_memory=5.0)
+# One with a hidden layer behind the first must also learn features, which goes slowly.
+_DEEP = Mixing(num_pilot_stages=4, hidden_memory=20.0)
 # A model that is linear in its noise has one basin.
 _LINEAR = Mixing(num_pilot_stages=4, hidden_memory=0.5)
 # A model with no gradient finds its best hypotheses by luck, which shows least of all.
@@ -59,6 +63,8 @@ class Work(NamedTuple):
             gradients += moves.NUM_LEAPS
         cost = device.num_runs * size * gradients * sizing.cost_of(terrain)
         mixing = NETWORK if is_smooth else _FLAT
+        if is_smooth and len(model.score_row.structure.matrices) > _SHALLOW:
+            mixing = _DEEP
         if model.score_row.is_affine(-2) and terrain.loss is None:
             mixing = _LINEAR
         slowness = max(num_flat / (2 * jumps.num_jumps(num_flat)), 1) if num_flat else 1
@@ -68,6 +74,14 @@ class Work(NamedTuple):
             stage_seconds=cost / device.rate + 2 * device.launch_seconds,
             hidden_memory=mixing.hidden_memory,
             num_draws=max(min(_NUM_DRAWS, _MOST_VALUES // model.num_noise), _FEWEST_DRAWS),
+        )
+
+    def halved(self) -> "Work":
+        """With half of the particles in a run."""
+        return self._replace(
+            num_particles=self.num_particles // 2,
+            stage_seconds=self.stage_seconds / 2,
+            num_draws=max(self.num_draws // 2, _FEWEST_DRAWS),
         )
 
     @property
