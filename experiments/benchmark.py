@@ -67,8 +67,12 @@ _NON_LINEAR = ("tanh", "dozen", "relu", "hierarchical", "tree", "digits-mlp")
 
 
 def measure(task: str, method: str, limit: float) -> list[tuple[float, float]]:
+    return seeds_within(METHODS[task][method](TASKS[task].make()), limit)
+
+
+def seeds_within(estimate: peers.Estimator, limit: float) -> list[tuple[float, float]]:
     """(ln P(U), seconds) for as many seeds as finish within ``limit`` seconds."""
-    estimate, found = METHODS[task][method](TASKS[task].make()), []
+    found = []
     end = time.perf_counter() + limit
 
     def work() -> None:

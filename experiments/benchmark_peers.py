@@ -31,7 +31,11 @@ def _energy(task: Task, power: int, scale_free: bool) -> Callable[[Array], Array
     features, signs = jnp.asarray(task.features, float), jnp.asarray(2.0 * task.y - 1)
 
     def energy(z: Array) -> Array:
-        margins = signs * task.scores(z, features)
+        scores = task.scores(z, features)
+        if scores.ndim == 1:
+            margins = signs * scores
+        else:
+            margins = jnp.take_along_axis(scores, task.y[:, None], axis=1) - scores
         if scale_free:  # else a ReLU network shrinks its scores instead of fitting the labels
             margins = margins / jnp.sqrt(jnp.mean(margins**2))
         return jnp.sum(jnp.maximum(-margins, 0) ** power)

@@ -19,7 +19,7 @@ class Task(NamedTuple):
     prior: Any
     x: np.ndarray
     y: np.ndarray
-    """Booleans."""
+    """Booleans, or the numbers of three or more classes."""
     scores: Callable[[Array, Array], Array]
     """For the peers: the scores of ``features`` under a standard normal vector."""
     features: np.ndarray
@@ -55,27 +55,28 @@ def moons() -> Task:
     return Task(prior, x, y == 1, scores, x, 65, False)
 
 
-def _network(x: np.ndarray, y: np.ndarray, width: int, activation: str = "relu") -> Task:
+def network(x: np.ndarray, y: np.ndarray, width: int, activation: str = "relu") -> Task:
     """`priors.mlp` with one hidden layer."""
-    size = x.shape[1] * width
     unit, gain = {"relu": (jax.nn.relu, 2), "tanh": (jnp.tanh, 1)}[activation]
+    outputs = () if y.dtype == bool else (int(y.max()) + 1,)
+    sizes = [x.shape[1] * width, width, width * math.prod(outputs), math.prod(outputs)]
 
     def scores(z: Array, x: Array) -> Array:
-        weights = z[:size].reshape(-1, width) * math.sqrt(gain / x.shape[1])
-        units = unit(x @ weights + 0.1 * z[size : size + width])
-        return units @ z[size + width : -1] / math.sqrt(width) + 0.1 * z[-1]
+        w, b, v, c = jnp.split(z, np.cumsum(sizes[:-1]))
+        units = unit(x @ (w.reshape(-1, width) * math.sqrt(gain / x.shape[1])) + 0.1 * b)
+        return units @ v.reshape(width, *outputs) / math.sqrt(width) + 0.1 * c
 
-    return Task(pacjax.priors.mlp(width, activation), x, y, scores, x, size + 2 * width + 1, False)
+    return Task(pacjax.priors.mlp(width, activation), x, y, scores, x, sum(sizes), False)
 
 
 def dozen() -> Task:
     x, y = datasets.make_moons(100, noise=0.1, random_state=1)
-    return _network(x, y == 1, 12, "tanh")
+    return network(x, y == 1, 12, "tanh")
 
 
 def relu() -> Task:
     x, y = datasets.make_circles(100, noise=0.08, factor=0.5, random_state=0)
-    return _network(x, y == 1, 16)
+    return network(x, y == 1, 16)
 
 
 def hierarchical() -> Task:
@@ -141,7 +142,7 @@ def _tree_mass() -> float:
 def digits_mlp() -> Task:
     x, y = datasets.load_digits(return_X_y=True)
     rows = np.random.default_rng(0).permutation(len(x))[:1000]
-    return _network(x[rows] / 16, y[rows] >= 5, 32)
+    return network(x[rows] / 16, y[rows] >= 5, 32)
 
 
 def gaussian_process() -> Task:

@@ -1,4 +1,4 @@
-"""Certificates for networks too large to anneal, on MNIST digits and all of Fashion-MNIST."""
+"""Certificates for large networks by the diagonal Gaussian, on MNIST digits and all of Fashion-MNIST."""
 
 import argparse
 import functools
@@ -47,6 +47,7 @@ def certify(task: Task, arguments: argparse.Namespace) -> dict[str, Any]:
         x[: arguments.rows],
         y[: arguments.rows],
         test=(x_test, y_test),
+        method="variational",
         prior_fraction=task.prior_fraction,
         effort=arguments.effort,
         seed=arguments.seed,

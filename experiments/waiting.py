@@ -1,8 +1,9 @@
-"""How long a user waits: beside the first release, after a small change, and under a budget.
+"""How long a user waits: beside the last release, after a small change, and under a budget.
 
 Needs git, and this repository's history. Each step has a new process and no cache on disk.
 """
 
+import compileall
 import contextlib
 import functools
 import io
@@ -13,7 +14,7 @@ import sys
 import tarfile
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,13 @@ from threadpoolctl import threadpool_limits
 import pacjax
 from pacjax import priors
 
-_RELEASE, _NUM_SEEDS, _NUM_PRIORS = "c0c8a8e", 4, 50
+_RELEASE = "31d6fb6"
+# It spent far longer on small networks, and so shows what tightness they can reach.
+_THOROUGH_RELEASE = "c0c8a8e"
+_NUM_SEEDS = 4
+_NUM_SAMPLES = 10
+_NUM_PRIORS = 50
+_PARTS = ("release", "noisy", "rate", "compiling", "memory", "budgets")
 _COMPARE = "compare on raw cancer"
 
 
@@ -67,22 +74,47 @@ def calls(case: str) -> list[tuple[float, float]]:
     return found
 
 
-def beside_the_release(experiment: common.Experiment) -> None:
-    rows, root = [], Path(__file__).parents[1]
-    archive = subprocess.check_output(["git", "archive", _RELEASE, "pacjax"], cwd=root)
+@contextlib.contextmanager
+def released(commit: str) -> Iterator[None]:
+    """New processes import that commit's pacjax, since they take this one's path over."""
+    root = Path(__file__).parents[1]
+    archive = subprocess.check_output(["git", "archive", commit, "pacjax"], cwd=root)
     with tempfile.TemporaryDirectory() as old, tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(old, filter="data")
-        for case in [*CASES, _COMPARE]:
-            sys.path.insert(0, old)  # a new process takes this path over
-            then = np.array(experiment.step(f"{case}, {_RELEASE}", functools.partial(calls, case)))
+        compileall.compile_dir(old, quiet=1)
+        sys.path.insert(0, old)
+        try:
+            yield
+        finally:
             sys.path.remove(old)
-            now = np.array(experiment.step(case, functools.partial(calls, case)))
-            row = {"case": case, "bound then": then[:, 0].mean(), "bound": now[:, 0].mean()}
-            for name, part in (("cold", slice(1)), ("warm", slice(1, None))):
-                seconds = then[part, 1].mean(), now[part, 1].mean()
-                row |= {f"{name} then": seconds[0], name: seconds[1]}
-                row[f"{name} gain"] = seconds[0] / seconds[1]
-            rows.append(row)
+
+
+def noisy_bounds() -> list[float]:
+    """A dozen hidden units, on samples where bending the boundary only just pays."""
+    samples = [datasets.make_moons(300, noise=0.25, random_state=k) for k in range(_NUM_SAMPLES)]
+    return [pacjax.analyze(priors.mlp(12), *rows, progress=False).bound for rows in samples]
+
+
+def on_noisy_samples(experiment: common.Experiment) -> None:
+    with released(_THOROUGH_RELEASE):
+        then = np.array(experiment.step(f"noisy samples, {_THOROUGH_RELEASE}", noisy_bounds))
+    now = np.array(experiment.step("noisy samples", noisy_bounds))
+    row = {"bound then": then.mean(), "bound": now.mean(), "worst ratio": (now / then).max()}
+    experiment.show("noisy", [row])
+
+
+def beside_the_release(experiment: common.Experiment) -> None:
+    rows = []
+    for case in [*CASES, _COMPARE]:
+        with released(_RELEASE):
+            then = np.array(experiment.step(f"{case}, {_RELEASE}", functools.partial(calls, case)))
+        now = np.array(experiment.step(case, functools.partial(calls, case)))
+        row = {"case": case, "bound then": then[:, 0].mean(), "bound": now[:, 0].mean()}
+        for name, part in (("cold", slice(1)), ("warm", slice(1, None))):
+            seconds = then[part, 1].mean(), now[part, 1].mean()
+            row |= {f"{name} then": seconds[0], name: seconds[1]}
+            row[f"{name} gain"] = seconds[0] / seconds[1]
+        rows.append(row)
     gains = experiment.show("release", rows)[["cold gain", "warm gain"]]
     print("Geometric means:", json.dumps(np.exp(np.log(gains).mean()).round(2).to_dict()))
 
@@ -141,7 +173,7 @@ def gradient_rate(case: str) -> dict[str, Any]:
     prior, x, y = CASES[case]()
     result = pacjax.analyze(prior, x, y, progress=False)
     (schedule,) = result._making.origin.plan.run_together.args
-    count = 4 * schedule.num_particles * sum(leg.num_stages for leg in schedule.legs)
+    count = 4 * schedule.num_particles * int(schedule.path.bounds[-1])
     seconds = result.extend(devices.num_threads(), progress=False)._making.run_seconds
     width = 32 if prior.hidden else len(result.classes)
     weights, rows = np.ones((schedule.num_particles * width, 64), "f4"), np.float32(x)
@@ -156,15 +188,24 @@ def gradient_rate(case: str) -> dict[str, Any]:
 
 def main() -> None:
     os.environ["PACJAX_CACHE"] = "off"
-    experiment = common.Experiment("waiting", common.parser(__doc__).parse_args(), isolated=True)
+    options = common.parser(__doc__)
+    options.add_argument("--part", action="append", choices=_PARTS, help="by default, all")
+    arguments = options.parse_args()
+    experiment = common.Experiment("waiting", arguments, isolated=True)
+    parts = arguments.part or _PARTS
 
     def each(name: str, function: Callable[..., Any], cases: list[tuple[Any, ...]]) -> None:
-        steps = [(f"{name} {case}", functools.partial(function, *case)) for case in cases]
-        experiment.show(name, [experiment.step(*step) for step in steps])
+        if name in parts:
+            steps = [(f"{name} {case}", functools.partial(function, *case)) for case in cases]
+            experiment.show(name, [experiment.step(*step) for step in steps])
 
-    beside_the_release(experiment)
+    if "release" in parts:
+        beside_the_release(experiment)
+    if "noisy" in parts:
+        on_noisy_samples(experiment)
     each("rate", gradient_rate, [("digits-MLP",), ("digits-10",)])
-    experiment.show("recompiling", experiment.step("recompiling", recompiling))
+    if "compiling" in parts:
+        experiment.show("recompiling", experiment.step("recompiling", recompiling))
     each("memory", memory, [()])
     cases = ("digits-MLP", "rbf, 60,000 rows", "compare, four priors")
     each("budgets", budgeted, [(case, seconds) for case in cases for seconds in (20, 60)])

@@ -8,6 +8,7 @@ import pandas as pd
 from scipy import special
 
 from pacjax.certificate.record import Draws
+from pacjax.data.arrays import first_equal_row
 from pacjax.errors import RETRY
 from pacjax.families.base import Evaluation
 
@@ -29,7 +30,7 @@ def summarise(draws: Draws) -> pd.DataFrame:
     from arviz_stats.base import array_stats  # slow to import
 
     # Shuffled copies of one particle look independent to an autocorrelation estimate.
-    num_distinct = len(np.unique(draws.particles[draws.chains.ravel()], axis=0))
+    num_distinct = len(np.unique(first_equal_row(draws.particles)[draws.chains]))
     table = {}
     for name, values in draws.stats.items():
         chains = values[draws.chains]

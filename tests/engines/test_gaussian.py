@@ -125,7 +125,9 @@ def test_noisy_labels_and_coin_flips_among_many_classes():
 
 
 @pytest.mark.slow
-def test_auto_keeps_the_version_space_of_a_separable_sample_and_fits_a_noisy_one():
+def test_auto_keeps_the_version_space_of_a_separable_sample_and_fits_a_noisy_one(monkeypatch):
+    """Where annealing is forecast to be slow enough for the Gaussian to go first."""
+    monkeypatch.setattr("pacjax.engines.anneal.forecast.seconds", lambda _: 60.0)
     clean, noisy = (datasets.teacher(1200, 3, flipped)[:2] for flipped in (0, 0.1))
     exact, fitted = (pacjax.analyze(priors.linear(), *rows, effort=0.2) for rows in (clean, noisy))
     assert (exact.target, exact.settings["method"]) == ("version space", "smc")

@@ -86,7 +86,7 @@ def with_a_random_scale(x):
         (layer(dist.Normal(0, 0.3)), [True]),
         (layer(dist.Normal(np.arange(100.0)[:, None], 1)), [False]),
         (layer(dist.Normal(0, np.linspace(1, 2, 100)[:, None])), [False]),
-        (with_a_random_scale, []),
+        (with_a_random_scale, [False]),
     ],
     ids=["one scale", "a mean", "a scale for each input", "a random scale"],
 )
@@ -109,6 +109,7 @@ def test_tiles_of_rows_change_no_fit_and_no_force(loss):
     engine = make_engine(Anneal, prior, np.tile(IMAGES, (2, 1, 1)), [*BRIGHTER] * 2, loss=loss)
     terrain = engine._search.terrain
     noise = np.random.default_rng(0).standard_normal((2, terrain.arrangement.num_smooth), "f")
+    noise = jax.numpy.asarray(noise)
     state = terrain.arrangement.unflattened(noise), noise[:, :0]
 
     @jax.jit

@@ -85,16 +85,15 @@ def random_layers(seed):
     def prior(x):
         units = jnp.tanh(convolved("first", x, layers[0]) / 3 + normal("bias"))
         units = lax.reduce_window(units, blank, reducer, window, strides, "SAME")
-        return read_out(jax.nn.relu(convolved("second", units, layers[1])))
+        units = jax.nn.relu(convolved("second", units, layers[1]))
+        return read_out(jnp.moveaxis(units, layouts[2].index("N"), 0))
 
     return prior
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_any_window_and_layout(seed):
-    # Padding alone gives equal values, and a tie's gradient may go to either.
-    prior = random_layers(3 * seed if seed > 5 else seed)
-    matrices = check_against_vmap(prior)
+    matrices = check_against_vmap(random_layers(seed))
     assert [matrix.is_convolution for matrix in matrices] == [True, True, False]
 
 

@@ -27,7 +27,7 @@ class Particles(NamedTuple):
     """Along which its joint block is held."""
 
 
-class Outcome(NamedTuple):
+class Advance(NamedTuple):
     """Of one segment. All but ``count`` and ``gains`` is still on the devices."""
 
     count: int  # type: ignore[assignment]  # it hides tuple.count
@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
     log: Log
 
 
-class Batch:
+class RunBatch:
     """One run for each key. Where the segments are cut changes no run, so a clock may cut them."""
 
     def __init__(
@@ -67,7 +67,7 @@ class Batch:
         population = stages.blank(self._terrain, len(self._keys), size)
         return Particles(devices.split_by_run(population, self._mesh), axes)
 
-    def follow(self, particles: Particles, path: Path, numbers: range) -> Iterator[Outcome]:
+    def follow(self, particles: Particles, path: Path, numbers: range) -> Iterator[Advance]:
         """Take these stages of the path, each with random numbers that no other has had."""
         per_device = particles.population.log_weights.size // self._mesh.size
         tile = sizing.tile(self._terrain, per_device)
@@ -96,4 +96,4 @@ class Batch:
             self._num_stages += count
             if devices.is_alone():  # processes must all make the same calls
                 self._stage_seconds = max(time.perf_counter() - began, 1e-6) / count
-            yield Outcome(count, gains, particles, survey, log)
+            yield Advance(count, gains, particles, survey, log)

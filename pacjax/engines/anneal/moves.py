@@ -103,11 +103,15 @@ def metropolis(old: Walkers, new: Walkers, log_ratio: Array, dice: Array) -> tup
 
 
 def _turn(position: Array, momentum: Array, step: Array) -> tuple[Array, Array]:
-    """The prior's own motion for about half a step, as an exact rotation."""
+    """The prior's own motion for about half a step: a rotation, made of three shears.
+
+    Shears keep volume however their factors round. A rounded sine and cosine would not, and over a
+    million coordinates that would show in the acceptance.
+    """
     tangent = step / 4
-    cos = (1 - tangent**2) / (1 + tangent**2)
-    sin = 2 * tangent / (1 + tangent**2)
-    return cos * position + sin * momentum, cos * momentum - sin * position
+    halfway = position + tangent * momentum
+    momentum = momentum - 2 * tangent / (1 + tangent**2) * halfway
+    return halfway + tangent * momentum, momentum
 
 
 def _change_of_squares(old: Blocks, new: Blocks) -> Array:

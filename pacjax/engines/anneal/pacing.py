@@ -24,8 +24,6 @@ _SPARE_SHARE, _SPARE_SECONDS = 0.03, 0.5
 
 def pace(pilot: Pilot, most_stages: int, clock: Clock, tick: Tick) -> None:
     """After a leg: forecast the rest, shorten it if time is short, and give up if too short."""
-    if len(pilot.legs) < 2:
-        return
     enough = _FLAT_SHARP_ENOUGH if pilot.is_flat else _SHARP_ENOUGH
     distance = math.log(enough / (pilot.potential.sharpness or enough))
     legs_left = max(distance / pilot.stride, 0) + 1

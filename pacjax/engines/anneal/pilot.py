@@ -16,7 +16,7 @@ from scipy import special
 from pacjax import devices
 from pacjax.data.randomness import PILOT, key
 from pacjax.engines.anneal import jumps
-from pacjax.engines.anneal.batch import Batch, Particles
+from pacjax.engines.anneal.batch import Particles, RunBatch
 from pacjax.engines.anneal.moves import Frame
 from pacjax.engines.anneal.path import Leg, Path
 from pacjax.engines.anneal.potential import Potential, Terrain, balanced_offset
@@ -100,7 +100,7 @@ class Pilot:
         self.frame = self._frame()
         keys = [key(stream[0], PILOT, stream[1], island) for island in range(NUM_ISLANDS)]
         mesh = devices.mesh_for(1)
-        self._batches = [Batch(terrain, rotations, [k], mesh, work.stage_seconds) for k in keys]
+        self._batches = [RunBatch(terrain, rotations, [k], mesh, work.stage_seconds) for k in keys]
         axes = Path.of([Leg.first(self.frame)]).axes[0]
         self._islands = [batch.blank(work.num_particles, axes) for batch in self._batches]
         # Two islands that were one would agree on a basin's axes, however many others there are.

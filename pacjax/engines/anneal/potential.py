@@ -102,7 +102,7 @@ def tiled(terrain: Terrain, size: int) -> Terrain:
     for whole, _ in terrain.arrangement.inputs:
         parts = cut(whole.reshape(len(whole), -1, num_rows)).reshape(count, len(whole), -1)
         inputs.append((parts.reshape(count, -1), parts.mT.reshape(count, -1)))
-    tiles = _Tile(
+    tiles = _TileRows(
         rows=Rows(*(jnp.asarray(part)[rows] for part in terrain.rows)),
         walls=cut(terrain.walls) & (places < num_rows)[:, None],
         scales=cut(terrain.scales),
@@ -112,7 +112,7 @@ def tiled(terrain: Terrain, size: int) -> Terrain:
     return dataclasses.replace(terrain, tiles=settled(tiles))
 
 
-class _Tile(NamedTuple):
+class _TileRows(NamedTuple):
     """What a `Terrain` holds by row."""
 
     rows: Rows

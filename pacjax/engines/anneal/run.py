@@ -9,7 +9,7 @@ import numpy as np
 
 from pacjax import devices
 from pacjax.data.randomness import Key, resample
-from pacjax.engines.anneal.batch import Batch
+from pacjax.engines.anneal.batch import RunBatch
 from pacjax.engines.anneal.moves import Blocks
 from pacjax.engines.anneal.path import Path
 from pacjax.engines.anneal.potential import Terrain
@@ -55,7 +55,7 @@ def run(schedule: Schedule, keys: Sequence[Key], tick: Tick) -> list[Run]:
     gains = []
     passes = []
     with devices.precision(schedule.terrain.hypotheses.dtype):
-        batch = Batch(schedule.terrain, schedule.rotations, keys, mesh, schedule.stage_seconds)
+        batch = RunBatch(schedule.terrain, schedule.rotations, keys, mesh, schedule.stage_seconds)
         particles = batch.blank(schedule.num_particles, path.axes[0])
         first = 0
         for stop in bounds[-schedule.num_passes :]:

@@ -195,13 +195,13 @@ class Search:
         """
         first = best_temperature(glimpse.train_loss, glimpse.bound, self.num_rows)
         routes = [self._gibbs_route(first)]
-        has_dips = not self.terrain.hypotheses.score_row.is_affine(-2)
+        is_network = len(self.terrain.hypotheses.score_row.structure.matrices) > 1
         while True:
             best = min(routes, key=lambda route: self._soft_bound(route.pilot))
             tried = np.array([route.price for route in routes])
             pilot = best.pilot
             price = best_temperature(self._loss(pilot), self._soft_bound(pilot), self.num_rows)
-            if has_dips and len(routes) == 1:
+            if is_network and len(routes) == 1:
                 price = max(price, _FAR_HIGHER * best.price)
             if len(routes) == _MAX_PRICES or np.abs(np.log(price / tried)).min() < _NEAR_PRICE:
                 return best

@@ -25,6 +25,10 @@ _PER_PARTICLE = 2000
 _PER_COORDINATE = 100
 # For each variable whose site has a loop in it, as a gamma's quantile has:
 _PER_LOOP = 4000
+# For each number in the rows, which must be read from memory:
+_PER_READ = 4
+# But for this many, which stay in a cache.
+_NUM_CACHED = 1 << 21
 
 # A stage's gradients should take this many times as long as launching it. More particles would
 # only shorten the path that they can afford, and a long path does more for a run than a crowd.
@@ -51,6 +55,7 @@ def gradient_cost(model: Hypotheses, num_rows: int, arrangement: Arrangement) ->
     per_row += _PER_SCORE * math.prod(model.score_shape)
     cost = num_rows * per_row + _PER_PARTICLE + _PER_COORDINATE * arrangement.num_flat
     cost += _PER_LOOP * model.site_values.structure.has_loop * model.num_noise
+    cost += _PER_READ * max(num_rows * model.score_row.inputs[-1].size - _NUM_CACHED, 0)
     for block in arrangement.blocks:
         size = block.num_outputs * block.width
         cost += _PER_COORDINATE * size

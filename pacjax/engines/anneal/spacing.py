@@ -16,7 +16,7 @@ from pacjax.engines.anneal.work import FEWEST_PASSES, Work
 # At effort 1, the seconds that it is worth to take 1% off the bound.
 _WORTH = 5.0
 # A set's mass is wanted for itself too. Up to each time, work goes on down to that variance.
-_FOR_MASS = {1.25: 2e-4, 5.0: 1e-2}
+_FOR_MASS = {1.25: 2e-4, 5.0: 1e-2, 60.0: 0.5}
 # A soft target gets at least this many seconds, unless its ln Ẑ is that well known sooner.
 _LEAST_SECONDS = 0.25
 # For all runs together, at effort 1.

@@ -241,7 +241,9 @@ def _advance(
         work = weighted.walkers.energy - before.walkers.energy
         (walkers, log_weights), parents = _resample(weighted, dice[::size, 0])
         frame = Frame(rotations, segment.steps[leg], segment.guides[leg])
-        moved = functools.partial(move, terrain, potential, steer, frame, drawing=number < NUM_DRAWING)
+        moved = functools.partial(
+            move, terrain, potential, steer, frame, drawing=number < NUM_DRAWING
+        )
         walkers, chances, forces = _in_groups(moved, tile.num_particles, walkers, dice[:, 1:])
         watched = jnp.minimum(segment.count - 1 - i, NUM_WATCHED - 1)
         log = Log(
