@@ -1,4 +1,4 @@
-"""Certificates for large networks by the diagonal Gaussian, on MNIST digits and all of Fashion-MNIST."""
+"""Large networks by the diagonal Gaussian, on MNIST digits and all of Fashion-MNIST."""
 
 import argparse
 import functools

@@ -263,7 +263,7 @@ def map_everywhere(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
         return map_local(function, items)
     # A process with no item of its own repeats one, to learn that form.
     own = map_local(function, items[jax.process_index() :: size] or items[:1])
-    form = jax.tree.structure(own[0])
+    form: Any = jax.tree.structure(own[0])
     shares = [iter(leaves) for leaves in _gather(jax.tree.leaves(own))]
     return [
         jax.tree.unflatten(form, itertools.islice(shares[place % size], form.num_leaves))

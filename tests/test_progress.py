@@ -17,8 +17,9 @@ def shown(monkeypatch):
 
     class Recording(bar.tqdm):
         def update(self, steps):
-            self.n += steps
-            lines.append(str(self))
+            if not self.disable:
+                self.n += steps
+                lines.append(str(self))
 
     monkeypatch.setattr(bar, "tqdm", Recording)
     return lines

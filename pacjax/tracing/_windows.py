@@ -6,7 +6,7 @@ convolution is then one matrix product. On a CPU, XLA's own takes ten times as l
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ Order = tuple[int, ...] | None
 """An array's axes as they lie in memory; None if that is their own order."""
 
 # Each kind of pooling, with how it reduces a window and what its padding holds.
-POOLINGS = {
+POOLINGS: dict[str, tuple[Callable[..., Array], float]] = {
     "reduce_window_sum": (jnp.sum, 0.0),
     "reduce_window_max": (jnp.max, -math.inf),
     "reduce_window_min": (jnp.min, math.inf),
@@ -72,7 +72,8 @@ def _slide(
         positions = with_blank.take(np.where(real, steps // gap, length), axis)
     spans = [(size - 1) * gap + 1 for size, gap in zip(sizes, window_dilation, strict=True)]
     windows = sliding_window_view(positions, spans, tuple(range(first, positions.ndim)))
-    return windows[(..., *(slice(None, None, step) for step in (*strides, *window_dilation)))]
+    taken: Any = (..., *(slice(None, None, step) for step in (*strides, *window_dilation)))
+    return windows[taken]
 
 
 def _positions(variable: Any, order: Order) -> np.ndarray:
@@ -80,7 +81,7 @@ def _positions(variable: Any, order: Order) -> np.ndarray:
     shape = variable.aval.shape
     order = order or tuple(range(len(shape)))
     held = np.arange(variable.aval.size).reshape([shape[axis] for axis in order])
-    return held.transpose(np.argsort(order))
+    return held.transpose(np.argsort(order).tolist())
 
 
 def of_pooling(equation: Any, order: Order) -> Windows:

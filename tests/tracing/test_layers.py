@@ -88,13 +88,16 @@ def random_layers(seed):
         units = jax.nn.relu(convolved("second", units, layers[1]))
         return read_out(jnp.moveaxis(units, layouts[2].index("N"), 0))
 
-    return prior
+    return prior, [options["dimension_numbers"][1] for options in layers]
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_any_window_and_layout(seed):
-    matrices = check_against_vmap(random_layers(seed))
-    assert [matrix.is_convolution for matrix in matrices] == [True, True, False]
+    """A kernel is a matrix of the noise where its output channels come first or last."""
+    prior, kernels = random_layers(seed)
+    found = [matrix for matrix in check_against_vmap(prior) if matrix.is_convolution]
+    assert len(found) >= sum(kernel.index("O") in (0, 3) for kernel in kernels)
+    assert all(matrix.num_outputs == 4 for matrix in found)
 
 
 class Linen(nn.Module):

@@ -17,6 +17,9 @@ _KL_FACTOR = 2.7
 _KL_POWER = 2 / 3
 # A small model's is no more than this for each variable.
 _KL_PER_VARIABLE = 4.0
+# One that is far too small to fit any labels likely needs a soft target. That takes this many
+# times as long again.
+_SEARCHING = 3.0
 # A path has about this many legs for the root of its KL.
 _LEGS_PER_ROOT = 3.0
 # The stages that a particle takes to forget, hidden ones included.
@@ -35,7 +38,7 @@ def _likely_arrangement(model: Hypotheses, num_rows: int) -> Arrangement:
 
 
 def seconds(problem: Problem) -> float:
-    """Of one core or accelerator, at effort 1. Noisy labels may take twice as long."""
+    """Of one core or accelerator, at effort 1."""
     num_rows = len(problem.rows.x)
     device = devices.capacity()
     if isinstance(problem.family, ModelFamily):
@@ -48,10 +51,12 @@ def seconds(problem: Problem) -> float:
         num_classes = 2
         cost = 2 * num_rows**2
     kl = _KL_FACTOR * math.log(num_classes) * num_rows**_KL_POWER
-    kl = min(kl, _KL_PER_VARIABLE * num_variables)
+    capacity = _KL_PER_VARIABLE * num_variables
+    searching = 1 + _SEARCHING * max(1 - capacity / kl, 0)
+    kl = min(kl, capacity)
     num_legs = _LEGS_PER_ROOT * math.sqrt(kl)
     size = sizing.busy_particles(cost)
     stage = size * moves.NUM_LEAPS * cost / device.rate + device.launch_seconds
     pilot = NUM_ISLANDS * num_legs * work.NETWORK.num_pilot_stages
     runs = spacing.paying_stages(num_legs**2 * _MEMORY / size, 1 / kl, stage)
-    return _SETTING_UP + (pilot + max(runs, spacing.FEWEST_RUNS * num_legs)) * stage
+    return _SETTING_UP + searching * (pilot + max(runs, spacing.FEWEST_RUNS * num_legs)) * stage

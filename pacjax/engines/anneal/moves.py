@@ -114,7 +114,7 @@ def _turn(position: Array, momentum: Array, step: Array) -> tuple[Array, Array]:
     return halfway + tangent * momentum, momentum
 
 
-def _change_of_squares(old: Blocks, new: Blocks) -> Array:
+def _change_of_squares(old: Blocks, new: Blocks) -> Any:
     """Term by term, so that float32 does not cancel two large sums."""
     pairs = zip(old, new, strict=True)
     return sum(((after - before) * (after + before)).sum(axis=(1, 2)) for before, after in pairs)

@@ -103,7 +103,7 @@ def tiled(terrain: Terrain, size: int) -> Terrain:
         parts = cut(whole.reshape(len(whole), -1, num_rows)).reshape(count, len(whole), -1)
         inputs.append((parts.reshape(count, -1), parts.mT.reshape(count, -1)))
     tiles = _TileRows(
-        rows=Rows(*(jnp.asarray(part)[rows] for part in terrain.rows)),
+        rows=jax.tree.map(lambda part: jnp.asarray(part)[rows], terrain.rows),
         walls=cut(terrain.walls) & (places < num_rows)[:, None],
         scales=cut(terrain.scales),
         caps=cut(terrain.caps),

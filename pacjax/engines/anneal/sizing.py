@@ -34,6 +34,11 @@ _NUM_CACHED = 1 << 21
 # only shorten the path that they can afford, and a long path does more for a run than a crowd.
 _BUSY = 16
 _FEWEST_PARTICLES = 4
+# The axes of a model that is all one block must keep up with the path, which takes many forces. So
+# it gets up to this many times the particles,
+_FOR_AXES = 4
+# until it has this many.
+_ENOUGH_FOR_AXES = 16
 # Floats that a particle holds between stages, for each of its scores.
 _HELD_PER_SCORE = 8
 # And for each variable.
@@ -89,7 +94,11 @@ def busy_particles(cost: float) -> int:
 
 def num_particles(terrain: Terrain) -> int:
     """In one run."""
-    return min(busy_particles(cost_of(terrain)), most_particles(terrain))
+    cost = cost_of(terrain)
+    size = busy_particles(cost)
+    if len(terrain.arrangement.blocks) == 1:
+        size = max(size, min(busy_particles(cost / _FOR_AXES), _ENOUGH_FOR_AXES))
+    return min(size, most_particles(terrain))
 
 
 class Tile(NamedTuple):

@@ -14,6 +14,7 @@ from scipy import linalg
 from pacjax.devices import spans
 from pacjax.engines.polytope import sampler
 from pacjax.families.process.ep import Propagation, Signs, Sites
+from pacjax.progress.bar import untracked
 
 _MAX_SWEEPS = 150
 # The sites' change at which a fit has settled, as a root mean square per dimension.
@@ -94,7 +95,7 @@ class Cuts(NamedTuple):
 
     def draw(self, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Of ``size`` draws, those inside every wall, and ln of weights that add up to Ẑ."""
-        e, log_weights, *_ = sampler.draw(self.proposal, size, rng, lambda: None, 0.0)
+        e, log_weights, *_ = sampler.draw(self.proposal, size, rng, untracked, 0.0)
         # The walls that are likeliest to be crossed come first, so most draws leave early.
         for part in spans(len(self.others.offsets), _BLOCK):
             inside = (self.others.normals[part] @ e > -self.others.offsets[part, None]).all(axis=0)

@@ -167,7 +167,7 @@ class ModelFamily:
             return Annotation(derived, name_axes(self.guard.call, x, study, sites | derived))
 
     def state(self, particles: np.ndarray, counts: np.ndarray, x: np.ndarray) -> State:
-        model = self.guard.call.model
+        model: Any = self.guard.call.model
         arrays = describe_model(self.classifiers, particles, counts, x)
         if type(model) is Tree:
             ready = {"depth": model.depth, "num_classes": model.num_classes}
@@ -182,7 +182,7 @@ class ModelFamily:
             depth = ready["depth"] if prior is None else prior.depth
             prior = Tree(tree(depth).depth, ready["num_classes"], state.arrays["quantiles"])
         elif prior is None:
-            kind = ConvNetwork if "channels" in ready else Network
+            kind: Any = ConvNetwork if "channels" in ready else Network
             prior = kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in ready.items()})
         elif ready is not None and isinstance(prior, Network | ConvNetwork):
             prior = dataclasses.replace(prior, num_classes=ready["num_classes"])
