@@ -49,12 +49,13 @@ _OTHERS = {
     "dynesty": peers.dynesty_nested,
     "SciPy logcdf": peers.scipy_logcdf,
 }
-# The settings for the first three are the best that benchmark_tuning.py found. Those for the tree
-# and the small linear tasks come from other searches. Those for digits-mlp are the best of four, of
-# which two gave no estimate. For gp-1000 they are only cut down to fit the time.
+# The settings for tanh, relu and hierarchical are the best that benchmark_tuning.py found. Those for
+# the tree and the small linear tasks come from other searches. Those for dozen are the best of
+# three. Those for digits-mlp are the best of four, of which two gave no estimate. For gp-1000 they
+# are only cut down to fit the time.
 METHODS: dict[str, dict[str, Callable[[Task], peers.Estimator]]] = {
     "tanh": tuned(100, 1, 1, False, False, 4, 0.8, 0.9),
-    "dozen": tuned(100, 1, 1, False, False, 4, 0.8, 0.9),
+    "dozen": tuned(100, 1, 1, False, True, 16, 0.95, 0.8),
     "relu": tuned(100, 1, 1, False, False, 4, 0.8, 0.9),
     "hierarchical": tuned(200, 1, 1, True, True, 16, 0.98, 0.8),
     "tree": tuned(500, 100, 1, target_ess=0.8),

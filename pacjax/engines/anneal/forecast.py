@@ -57,6 +57,6 @@ def seconds(problem: Problem) -> float:
     num_legs = _LEGS_PER_ROOT * math.sqrt(kl)
     size = sizing.busy_particles(cost)
     stage = size * moves.NUM_LEAPS * cost / device.rate + device.launch_seconds
-    pilot = NUM_ISLANDS * num_legs * work.NETWORK.num_pilot_stages
+    pilot = NUM_ISLANDS * num_legs * work.pilot_stages(work.NETWORK, stage)
     runs = spacing.paying_stages(num_legs**2 * _MEMORY / size, 1 / kl, stage)
-    return _SETTING_UP + searching * (pilot + max(runs, spacing.FEWEST_RUNS * num_legs)) * stage
+    return _SETTING_UP + searching * (pilot + max(runs, pilot)) * stage

@@ -14,6 +14,8 @@ from pacjax.progress.clock import Clock
 
 # A path is seldom done below this sharpness; with flat variables, below the second.
 _SHARP_ENOUGH, _FLAT_SHARP_ENOUGH = 30.0, 1.0
+# From there on its strides grow, and the legs left are about this many over the stride.
+_TAIL = 2.0
 # The share of the time that a pilot aims to take, and the fewest stages that it gives a leg.
 _PILOT_SHARE, _FEWEST_STAGES = 0.35, 3
 # For advice: the legs of a long path, and the stages for each that two pilots and the runs take.
@@ -28,7 +30,7 @@ def pace(pilot: Pilot, most_stages: int, clock: Clock, tick: Tick) -> None:
     distance = math.log(enough / (pilot.potential.sharpness or enough))
     legs_left = max(distance / pilot.stride, 0) + 1
     seconds = pilot.stage_seconds
-    tick(0, legs_left * pilot.num_stages * seconds)
+    tick(0, (legs_left + _TAIL / pilot.stride) * pilot.num_stages * seconds)
     if not clock.is_set:
         return
     whole = len(pilot.legs) + legs_left

@@ -10,18 +10,18 @@ import numpy as np
 from scipy import ndimage
 
 from pacjax.engines.anneal.path import Leg, Path
-from pacjax.engines.anneal.pilot import Pilot
+from pacjax.engines.anneal.pilot import NUM_ISLANDS, Pilot
 from pacjax.engines.anneal.work import FEWEST_PASSES, Work
 
 # At effort 1, the seconds that it is worth to take 1% off the bound.
 _WORTH = 5.0
 # A set's mass is wanted for itself too. Up to each time, work goes on down to that variance.
-_FOR_MASS = {1.25: 2e-4, 5.0: 1e-2, 60.0: 0.5}
+_FOR_MASS = {3.0: 2e-4, 5.0: 1e-2, 60.0: 0.5}
 # A soft target gets at least this many seconds, unless its ln Ẑ is that well known sooner.
 _LEAST_SECONDS = 0.25
 # For all runs together, at effort 1.
 _MOST_SECONDS = 600.0
-FEWEST_RUNS = 4
+_FEWEST_RUNS = 4
 _MOST_RUNS = 12
 # There are more than the fewest while each keeps its ln Ẑ within this variance.
 _RUN_VARIANCE = 0.2
@@ -43,7 +43,7 @@ def paying_stages(friction: float, gain: float, seconds: float) -> float:
     A nat is the share ``gain`` of the bound. KL̂ exceeds its limit by about half of the variance
     of one run's ln Ẑ, which is ``friction`` over that run's stages.
     """
-    return math.sqrt(100 * gain * _WORTH * FEWEST_RUNS * friction / 2 / seconds)
+    return math.sqrt(100 * gain * _WORTH * _FEWEST_RUNS * friction / 2 / seconds)
 
 
 class Spacing(NamedTuple):
@@ -77,7 +77,9 @@ class Spacing(NamedTuple):
         paying = paying_stages(self.friction, gain, each)
         tiers = _FOR_MASS if is_set else {_LEAST_SECONDS: min(_FOR_MASS.values())}
         wanted = [min(most / each, self.friction / goal) for most, goal in tiers.items()]
-        return min(max(paying, *wanted), _MOST_SECONDS / each)
+        # Runs that go much faster than the pilot did fall behind its steps, and get stuck.
+        piloted = NUM_ISLANDS * work.num_pilot_stages * (len(self.shares) - 1)
+        return max(min(max(paying, *wanted), _MOST_SECONDS / each), piloted)
 
     @property
     def ample(self) -> float:
@@ -85,8 +87,8 @@ class Spacing(NamedTuple):
         return self.friction / min(_FOR_MASS.values())
 
     def num_runs(self, num_stages: float) -> int:
-        affordable = _RUN_VARIANCE * num_stages / self.friction // FEWEST_RUNS * FEWEST_RUNS
-        return int(np.clip(affordable, FEWEST_RUNS, _MOST_RUNS))
+        affordable = _RUN_VARIANCE * num_stages / self.friction // _FEWEST_RUNS * _FEWEST_RUNS
+        return int(np.clip(affordable, _FEWEST_RUNS, _MOST_RUNS))
 
     def needs_length(self, work: Work, num_stages: float) -> bool:
         """Whether runs of that many stages would do better twice as long, with half the particles.

@@ -16,6 +16,10 @@ _NUM_DRAWS = 128
 _MOST_VALUES = 1 << 21
 _FEWEST_DRAWS = 16
 FEWEST_PASSES = 4
+# Past this many seconds a stage is dear,
+_DEAR_SECONDS = 0.02
+# and a pilot's leg has no more than this many.
+_DEAR_STAGES = 4
 # The weight matrices of a network with one hidden layer.
 _SHALLOW = 2
 
@@ -36,6 +40,12 @@ _DEEP = Mixing(num_pilot_stages=4, hidden_memory=20.0)
 _LINEAR = Mixing(num_pilot_stages=4, hidden_memory=0.5)
 # A model with no gradient finds its best hypotheses by luck, which shows least of all.
 _FLAT = Mixing(num_pilot_stages=18, hidden_memory=200.0)
+
+
+def pilot_stages(mixing: Mixing, stage_seconds: float) -> int:
+    """In a leg. Where stages are dear, the runs have better use for them."""
+    is_dear = stage_seconds > _DEAR_SECONDS
+    return min(mixing.num_pilot_stages, _DEAR_STAGES) if is_dear else mixing.num_pilot_stages
 
 
 class Work(NamedTuple):
@@ -68,10 +78,11 @@ class Work(NamedTuple):
         if model.score_row.is_affine(-2) and terrain.loss is None:
             mixing = _LINEAR
         slowness = max(num_flat / (2 * jumps.num_jumps(num_flat)), 1) if num_flat else 1
+        seconds = cost / device.rate + 2 * device.launch_seconds
         return cls(
             num_particles=size,
-            num_pilot_stages=round(mixing.num_pilot_stages * slowness),
-            stage_seconds=cost / device.rate + 2 * device.launch_seconds,
+            num_pilot_stages=round(pilot_stages(mixing, seconds) * slowness),
+            stage_seconds=seconds,
             hidden_memory=mixing.hidden_memory,
             num_draws=max(min(_NUM_DRAWS, _MOST_VALUES // model.num_noise), _FEWEST_DRAWS),
         )
