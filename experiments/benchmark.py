@@ -49,8 +49,8 @@ _OTHERS = {
     "dynesty": peers.dynesty_nested,
     "SciPy logcdf": peers.scipy_logcdf,
 }
-# The settings for tanh, relu and hierarchical are the best that benchmark_tuning.py found. Those for
-# the tree and the small linear tasks come from other searches. Those for dozen are the best of
+# The settings for tanh, relu and hierarchical are the best that benchmark_tuning.py found. Those
+# for the tree and the small linear tasks come from other searches. Those for dozen are the best of
 # three. Those for digits-mlp are the best of four, of which two gave no estimate. For gp-1000 they
 # are only cut down to fit the time.
 METHODS: dict[str, dict[str, Callable[[Task], peers.Estimator]]] = {

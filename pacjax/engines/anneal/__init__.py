@@ -60,7 +60,8 @@ class Anneal(Engine):
             route.arrive()
         spacing = Spacing.of(pilot, work, route.last_ess)
         num_stages, num_runs = self._size_up(route, spacing)
-        if spacing.needs_length(work, num_stages):
+        # A time budget has set nothing aside for compiling a second program.
+        if spacing.needs_length(work, num_stages) and not self.problem.options.clock.is_set:
             work = work.halved()
             spacing = Spacing.of(pilot, work, route.last_ess)
             num_stages *= 2

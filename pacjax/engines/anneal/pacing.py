@@ -51,4 +51,6 @@ def affordable_stages(problem: Problem, pilot: Pilot, work: Work, num_runs: int)
     # Held-out rows are scored twice, and may be as many as half of the others.
     reserve = 2 * num_runs * (time.perf_counter() - began) + _SPARE_SECONDS
     seconds = max(clock.left - reserve - _SPARE_SHARE * clock.seconds, 0.0)
-    return seconds / pilot.stage_seconds * min(devices.runs_at_once(), num_runs)
+    # The pilot timed one run alone. Those that share a device may each take as long.
+    width = devices.runs_at_once() // devices.capacity().num_runs
+    return seconds / pilot.stage_seconds * min(width, num_runs)
