@@ -94,8 +94,11 @@ def test_a_cheaper_engine_is_named_with_what_to_pass_and_is_not_ok(monkeypatch, 
     assert asked_for.warnings == ()
 
 
+@pytest.mark.parametrize("num_columns", [3, 60], ids=["clean", "too few rows to fit"])
 @pytest.mark.slow
-def test_a_process_on_many_classes_says_that_it_has_no_exact_engine():
-    x = np.random.default_rng(0).normal(size=(90, 3))
-    result = pacjax.analyze(priors.rbf(2.0), x, x.argmax(axis=1), effort=0.1)
+def test_a_process_on_many_classes_says_that_it_has_no_exact_engine(num_columns):
+    """Training errors that the fit accepts to save KL must not pass for noisy labels."""
+    x = np.random.default_rng(0).normal(size=(90, num_columns))
+    y = x[:, :10].argmax(axis=1)
+    result = pacjax.analyze(priors.rbf(0.7 * num_columns**0.5), 2 * np.eye(num_columns)[y] + x, y)
     assert any("No exact engine" in warning for warning in result.warnings)

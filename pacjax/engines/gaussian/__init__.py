@@ -27,6 +27,8 @@ _PER_LOADING = 2e4
 _USUAL_POINTS = 1024
 # Exact engines gain little once the mean classifier's training error is this share of the bound.
 _NOISY = 0.25
+# But not if the fit pays more than this many nats a row: then it errs to save KL, on few rows.
+_MOST_NOISY_KL = 0.15
 # Rounds on the bound: at effort 1, and for a scout, which is that much less thorough.
 _NUM_ROUNDS, _SCOUT_ROUNDS, _SCOUT_THOROUGHNESS = 24, 4, 1 / 8
 # The share of δ that bounds a training loss which has to be sampled.
@@ -126,4 +128,5 @@ class GaussianEngine(Engine):
             notes=space.notes,
         )
         noisy = loss is None and fit.seen.at_mean >= _NOISY * fit.bound * len(order)
+        noisy = noisy and fit.posterior.kl <= _MOST_NOISY_KL * len(order)
         return Candidate(Forecast(fit.bound, conclusive=noisy), lambda: plan)
