@@ -112,7 +112,7 @@ CORE = Capacity(
     memory=4e9,
     tile=1 << 17,
 )
-# From makers' figures for float32, and not from a measurement.
+# These are guesses: none has been measured on an accelerator.
 ACCELERATOR = Capacity(
     rate=5e12,
     launch_seconds=2e-4,
