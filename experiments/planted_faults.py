@@ -53,7 +53,7 @@ FAULTS = {
     ),
     "test_bound equal to test_loss": Fault(
         "certificate/certify.py",
-        "bounds.test_set(loss, len(test.x), origin.options.own_delta)",
+        "bounds.test_set(loss, len(rows.x), origin.options.own_delta)",
         "loss",
         "engines/test_contract.py",
     ),
@@ -78,8 +78,29 @@ FAULTS = {
         '"rows": study.rows',
         "report/test_baselines.py",
     ),
+    "copies counted as independent rows": Fault(
+        "certificate/record.py",
+        "self.event._replace(num_rows=self.num_distinct)",
+        "self.event",
+        "test_repeats.py",
+    ),
+    "copies dropped, and the bound on all rows forgotten": Fault(
+        "certificate/certify.py",
+        "max(bounds[name] for bounds in each)",
+        "each[-1][name]",
+        "test_repeats.py",
+    ),
+    "copies of the rows set aside counted": Fault(
+        "data/study.py",
+        "repeats.new_rows(own, aside)",
+        "repeats.new_rows(own, aside[:0])",
+        "test_repeats.py",
+    ),
     "the encoder fitted on all rows": Fault(
-        "data/study.py", "fit_encoder(x.iloc[aside])", "fit_encoder(x)", "data/test_encoder.py"
+        "data/study.py",
+        "fit_encoder(x.iloc[aside], numbers[aside])",
+        "fit_encoder(x)",
+        "data/test_encoder.py",
     ),
     "a partial rotation that is not orthogonal": Fault(
         "engines/anneal/rotations.py",

@@ -10,6 +10,7 @@ from pacjax import devices
 from pacjax.certificate.certify import spend
 from pacjax.certificate.ensemble import pool
 from pacjax.data.arrays import Rows, check_inputs, first_equal_row
+from pacjax.data.equal_rows import digest, row_keys
 from pacjax.data.options import Options
 from pacjax.engines import choice, driver
 from pacjax.engines.contract import Problem
@@ -58,6 +59,9 @@ def _orthant(cov: Any, mean: Any, options: Options) -> Orthant:
         raise ValueError(f"mean must have shape ({size},) as cov does, but has {np.shape(mean)}.")
     mean = check_inputs(np.broadcast_to(mean, size), "mean").astype(np.float64)
     check_symmetric(cov, "cov")
+    if not devices.is_alone():
+        given = digest(row_keys(cov)), digest(row_keys(mean)), options.seed, options.effort
+        devices.check_same("arguments", repr(given))
     first = first_equal_row(cov.T)
     first = np.where(mean == mean[first], first, np.arange(size))
     (distinct, places), ones = np.unique(first, return_inverse=True), np.ones(size, int)

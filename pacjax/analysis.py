@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from pacjax import bounds, devices
-from pacjax.certificate.baselines import COMMONEST, Baselines, commonest_error
-from pacjax.certificate.certify import Origin, spend
+from pacjax import devices
+from pacjax.certificate.baselines import COMMONEST, Baselines, commonest_error, error_bound
+from pacjax.certificate.certify import Origin, spend, vote_errors
 from pacjax.certificate.making import Making, check_alone
 from pacjax.data.arrays import as_working, contradiction, fingerprint
 from pacjax.data.options import Options, clock_for
@@ -22,10 +22,12 @@ from pacjax.engines.contract import Problem
 from pacjax.errors import RETRY, NoAgreementError
 from pacjax.families.base import Family
 from pacjax.families.guard import NUM_CHECKED
+from pacjax.families.probing import probes_agree
 from pacjax.families.table import family_of
 from pacjax.progress.clock import OutOfTimeError
 from pacjax.result import Result, result_of
 from pacjax.tracing import compiled, disk
+from pacjax.tracing.internals import present_arrays
 
 # When every run dies, more of the same plan are tried, up to this many times as many.
 _MAX_BATCHES = 3
@@ -50,6 +52,8 @@ def analyze(
     seed: int = 0,
     progress: bool = True,
     max_seconds: float | None = None,
+    repeats: str = "auto",
+    allow_target_in_x: bool = False,
 ) -> Result:
     """Sample the hypotheses that fit the data, and certify their average true loss.
 
@@ -59,12 +63,14 @@ def analyze(
         x: An array with one row per example, used as it is; a DataFrame, which is encoded; or a
             dict of arrays, which are matched to the model's arguments by name.
         y: Labels: numbers, booleans or strings. With ``loss``, real values too.
-        test: Held-out ``(x, y)``. They are reported on, and never affect the certificate.
+        test: Held-out ``(x, y)``. They are reported on, and never affect the certificate. The
+            training rows are refused.
         delta: The chance, over the sample and the seed, that the certificate is wrong.
         tolerance: The training loss to allow: 0 for the version space, a share, ``"best"`` for
             the tightest target, or ``"auto"`` for the version space if it is within reach.
         loss: ``loss(scores, y)``, with one value in [0, 1] per row. By default, errors.
-        classes: The labels in the order of the scores. By default they are sorted.
+        classes: The labels in the order of the scores. By default they are sorted, or for an
+            ordered Categorical in its own order.
         method: ``"smc"``, ``"gp"``, ``"variational"``, or ``"auto"`` to go by forecasts of
             bound and time.
         prior_fraction: The share of the rows to learn the prior on. The rest are certified.
@@ -74,6 +80,10 @@ def analyze(
         progress: Whether long work shows a progress bar on standard error.
         max_seconds: A time budget, compilation included. The work is sized to fit it, so a seed
             no longer fixes the result.
+        repeats: With ``"auto"``, equal rows that far outnumber chance may be copies, and each
+            bound holds even if they are. ``"independent"`` states that they are separate draws.
+        allow_target_in_x: Accept a column of ``x`` that gives every label, as when the concept
+            to learn is one of the inputs.
 
     Raises:
         NoAgreementError: A numeric ``tolerance`` was not reached.
@@ -85,36 +95,47 @@ def analyze(
     -30
     """
     options = Options(
-        delta,
-        tolerance,
-        loss,
-        method,
-        prior_fraction,
-        optimizer,
-        effort,
-        seed,
-        progress,
+        delta=delta,
+        tolerance=tolerance,
+        loss=loss,
+        method=method,
+        prior_fraction=prior_fraction,
+        optimizer=optimizer,
+        effort=effort,
+        seed=seed,
+        progress=progress,
+        repeats=repeats,
+        allow_target_in_x=allow_target_in_x,
         clock=clock_for(max_seconds),
     )
     return analyze_study(prior, study_for(x, y, test, classes, options), options)
 
 
-def study_for(x: Any, y: Any, test: Any, classes: Any, options: Options) -> Study:
+def study_for(
+    x: Any, y: Any, test: Any, classes: Any, options: Options, *, test_is_split: bool = False
+) -> Study:
     choice.check_method(options)
     check_alone(options.clock)
     disk.enable()
-    return make_study(x, y, test, classes, options)
+    study = make_study(x, y, test, classes, options, test_is_split=test_is_split)
+    if not devices.is_alone():
+        parts = [fingerprint(rows) for rows, _ in study.named_parts()]
+        devices.check_same("rows", repr([parts, study.classes]))
+        settings = options.describe(options.method) | {"progress": None, "delta": options.delta}
+        devices.check_same("options", repr(settings))
+    return study
 
 
 def analyze_study(prior: Any, study: Study, options: Options) -> Result:
-    with devices.turn, devices.precision(dtype := devices.working_dtype()):
+    with devices.turn, devices.precision(dtype := devices.working_dtype()), present_arrays():
         compiled.tidy()
         began, prior_bound = time.perf_counter(), None
-        family, study = family_of(prior).of(prior, study, options)
+        family, study = _frozen(prior, study, options)
         lineup = choice.line_up(Problem(family, study.rows, options))
-        if study.prior_rows is not None:
-            family = family.learn(study.prior_rows, options)
-            prior_bound = family.prior_bound(study.rows, options.own_delta)
+        if options.prior_fraction > 0:
+            assert study.aside is not None
+            family = family.learn(study.aside, options)
+            prior_bound = _prior_bound(family, study, options)
         # A copy, which holds nothing that an engine fits to the rows or caches on them.
         unfitted = family.for_rows(study.rows)
         baselines = Baselines(
@@ -125,24 +146,43 @@ def analyze_study(prior: Any, study: Study, options: Options) -> Result:
         return dataclasses.replace(result, seconds=time.perf_counter() - began, _prior=prior)
 
 
+def _frozen(prior: Any, given: Study, options: Options) -> tuple[Family, Study]:
+    """The prior as a family, and the rows as it reads them."""
+    family, study = family_of(prior).of(prior, given, options)
+    study.check_inputs_by_name(options)
+    if study.rows is not given.rows or study.features is not given.features:
+        study = study.screened(options)
+    if not devices.is_alone():
+        own = family.probe()
+        devices.check_same("prior", repr(probes_agree(own, devices.agree(own))))
+    return family, study
+
+
+def _prior_bound(family: Family, study: Study, options: Options) -> float:
+    distinct = study.distinct.certified
+    samples = [study.rows] if distinct is None else [study.rows, study.rows.take(distinct)]
+    return max(family.prior_bound(s, options.own_delta) if len(s.x) else 1.0 for s in samples)
+
+
 def _holdout_bound(family: Family, study: Study, options: Options, dtype: Any) -> float | None:
     """The same analysis of part of the certified rows, and its vote's bound from the rest."""
     if (m := len(study.rows.x)) < 2:
         return None
     order = generator(options.seed, BASELINE).permutation(m)
     held, kept = map(np.sort, np.split(order, [round(_HELD_SHARE * m)]))
+    test = study.rows.take(held)
     parts: Any = {"rows": study.rows.take(kept), "row_numbers": study.row_numbers[kept]}
-    study = dataclasses.replace(study, **parts, test=study.rows.take(held))
+    study = dataclasses.replace(study, **parts, test=test, test_is_split=True).screened(options)
     budget = options.clock.seconds if options.clock.is_set else None
     options = dataclasses.replace(options, clock=clock_for(budget))
     family = family.for_rows(study.rows)
     with devices.turn, devices.precision(dtype):
         lineup = choice.line_up(Problem(family, study.rows, options))
         found = _analyzed(family, lineup, study, options, None, Baselines({}))
-    if found.vote_test_loss is None:
-        return found.test_bound
-    num_errors = round(found.vote_test_loss * len(held))
-    return bounds.clopper_pearson(num_errors, len(held), options.own_delta)
+    if options.loss is not None:
+        return found.test_bound or 1.0
+    wrong = vote_errors(found._predictor, found._draws.particles, found._draws.counts, test)
+    return error_bound(wrong, study.distinct.test, options.own_delta)
 
 
 def _analyzed(

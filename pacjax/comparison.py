@@ -11,7 +11,7 @@ from pacjax.data.options import Options, clock_for
 from pacjax.data.study import Study
 from pacjax.report import html, plots, text
 from pacjax.result import Result
-from pacjax.storage import comparisons
+from pacjax.storage import comparisons, netcdf
 from pacjax.storage.files import PathLike
 from pacjax.sweeps.checkpoint import Checkpoint
 from pacjax.sweeps.running import INTERRUPTED, analyze_each, ranked, tabulate
@@ -56,10 +56,14 @@ class Comparison:
     def _repr_html_(self) -> str:
         return html.comparison_report(*self._words())
 
-    def save(self, path: PathLike) -> None:
-        """Write the table and every result to one file, which `pacjax.load` reads."""
-        files = {name: result._as_file() for name, result in self.results.items()}
-        comparisons.save(path, comparisons.SavedComparison(self.table, files, self.delta))
+    def save(self, path: PathLike, *, rows: bool = True, force: bool = False) -> None:
+        """Write the table and every result to one file, which `pacjax.load` reads.
+
+        ``rows`` and ``force`` are as in `Result.save`.
+        """
+        files = {name: result._as_file(rows) for name, result in self.results.items()}
+        saved = comparisons.SavedComparison(self.table, files, self.delta)
+        netcdf.write(path, comparisons.encode(saved), force)
 
     def plot(self, *, ax: "Axes | None" = None) -> "Axes":
         """Each prior's certificate beside its held-out loss, tightest first."""
@@ -83,6 +87,8 @@ def compare(
     seed: int = 0,
     progress: bool = True,
     max_seconds: float | None = None,
+    repeats: str = "auto",
+    allow_target_in_x: bool = False,
     checkpoint: PathLike | None = None,
 ) -> Comparison:
     """`analyze` under each of ``priors``, a dict by name, on one split and with δ divided.
@@ -92,22 +98,21 @@ def compare(
     priors that are done.
 
     ``checkpoint`` names a file that is written after each prior. The same call again takes the
-    finished ones from it; one with other data, options or priors is refused.
+    finished ones from it; one with other data, options or priors is refused, as is one that swaps a
+    prior that failed.
     """
-    if not isinstance(priors, Mapping) or not priors:
-        raise ValueError(
-            'priors must be a dict with at least one entry, such as {"linear": priors.linear()}.'
-        )
     options = Options(
-        delta,
-        tolerance,
-        loss,
-        method,
-        prior_fraction,
-        optimizer,
-        effort,
-        seed,
-        progress,
+        delta=delta,
+        tolerance=tolerance,
+        loss=loss,
+        method=method,
+        prior_fraction=prior_fraction,
+        optimizer=optimizer,
+        effort=effort,
+        seed=seed,
+        progress=progress,
+        repeats=repeats,
+        allow_target_in_x=allow_target_in_x,
         clock=clock_for(max_seconds),
     )
     return compare_study(priors, study_for(x, y, test, classes, options), options, checkpoint)
@@ -116,6 +121,10 @@ def compare(
 def compare_study(
     priors: Mapping[Any, Any], study: Study, options: Options, checkpoint: PathLike | None = None
 ) -> Comparison:
+    if not isinstance(priors, Mapping) or not priors:
+        raise ValueError(
+            'priors must be a dict with at least one entry, such as {"linear": priors.linear()}.'
+        )
     jobs = {name: (prior, lambda: study) for name, prior in priors.items()}
     if checkpoint is None:
         results, failed = analyze_each(jobs, options)

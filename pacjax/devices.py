@@ -301,6 +301,16 @@ def agree(value: T) -> T:
     return jax.tree.unflatten(form, leaves)
 
 
+def check_same(what: str, description: str) -> None:
+    """Raise, in every process at once, unless all of them give the same description."""
+    if not is_alone() and len({str(own) for (own,) in _gather([description])}) > 1:
+        raise ValueError(
+            f"The processes of jax.distributed differ in their {what}, so their runs cannot be "
+            "pooled. Give each the whole data set, and the same prior, options and seed: pacjax "
+            "splits the work by itself."
+        )
+
+
 def _gather(arrays: Sequence[Any]) -> list[list[np.ndarray]]:
     """Every process's arrays. Sent as bytes, so that float64 survives devices that lack it."""
     packed = io.BytesIO()

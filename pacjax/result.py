@@ -15,24 +15,30 @@ from pacjax.certificate.baselines import Baselines
 from pacjax.certificate.certify import Certificate, best_particle
 from pacjax.certificate.making import Making, check_alone
 from pacjax.certificate.record import Draws, Record
+from pacjax.data import repeats
 from pacjax.data.arrays import check_lengths
+from pacjax.data.equal_rows import digest, row_keys
 from pacjax.data.features import Features
 from pacjax.data.frames import as_pandas
 from pacjax.data.labels import check_labels, encode_labels
 from pacjax.data.options import clock_for
 from pacjax.data.randomness import resample
-from pacjax.families.base import Annotation, Classifiers
+from pacjax.data.study import Study
+from pacjax.data.training import Training, announce
+from pacjax.families.base import Annotation, Classifiers, check_answered
 from pacjax.families.table import restore
 from pacjax.progress.clock import OutOfTimeError
 from pacjax.report import diagnostics, html, plots, text, usefulness
 from pacjax.single import Single
-from pacjax.storage import groups, pickling, saving
-from pacjax.storage.files import PathLike, write_atomically
+from pacjax.storage import groups, netcdf, pickling, redaction, saving
+from pacjax.storage.files import PathLike
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_NUM_CHECKED_DRAWS, _NUM_BOUNDARIES, _GRID_SIZE = 64, 24, 100
+_NUM_BOUNDARIES, _GRID_SIZE = 24, 100
+# Rows that may be copies get a warning from this share of all on, and below it a note.
+_NOTABLE_COPIES = 0.05
 _INTERRUPTED = "Interrupted: this certifies the first {} runs. result.extend() adds more."
 _TIMED = "The work was sized for {:g} seconds, so the same seed may give another result."
 
@@ -93,6 +99,11 @@ class Result(Record):
     @functools.cached_property
     def _predictor(self) -> Classifiers:
         found = self._classifiers
+        if self._saved is not None and not self._saved.predicts:
+            raise ValueError(
+                "This result was saved with rows=False, which left out values of the rows that "
+                "its prior needs to predict. Save it again without that option."
+            )
         if found is None and self._saved is not None:
             found = _classifiers_of(self._saved, pickling.unpack(self._prior))
         if found is None:
@@ -101,6 +112,24 @@ class Result(Record):
                 "pacjax.load(path, prior=your_prior)."
             )
         return found
+
+    @functools.cached_property
+    def _training(self) -> Training:
+        columns = self._features.columns_read
+        if self._making is None:
+            assert self._saved is not None
+            return Training(self._saved.rows_digest, columns)
+        parts = self._making.origin.study.training
+        keys = np.concatenate([row_keys(part.x, columns) for part in parts])
+        return Training(digest(keys), columns, parts, self.classes)
+
+    def _new_rows(self, x: Any) -> np.ndarray:
+        """Rows to predict, encoded and checked."""
+        predictor = self._predictor
+        rows = self._features(x)
+        predictor.check_indices(rows, "row {} of x".format)
+        announce(lambda: self._training, rows)
+        return rows
 
     @property
     def samples(self) -> dict[str, np.ndarray]:
@@ -111,8 +140,8 @@ class Result(Record):
     def quantile_bound(self, share: float) -> float:
         """A true loss that at most ``share`` of the ensemble exceeds, for every share at once."""
         draws, share = self._draws, open_unit("share", share)
-        worst = float(draws.stats["train_loss"][draws.counts > 0].max())
-        return draws.event.quantile(share, worst, draws.max_log_ratio, self.bound)
+        worst = [(event, float(own[draws.counts > 0].max())) for event, own in draws.samples]
+        return max(e.quantile(share, loss, draws.max_log_ratio, self.bound) for e, loss in worst)
 
     def single(self) -> Single:
         """The draw with the least bound of its own. That costs no δ, and no factor of two."""
@@ -125,21 +154,22 @@ class Result(Record):
     def _members(self, x: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         counts = self._draws.counts
         held = counts > 0
-        return self._draws.particles[held], counts[held] / counts.sum(), self._features(x)
+        return self._draws.particles[held], counts[held] / counts.sum(), self._new_rows(x)
 
     def predict_proba(self, x: Any) -> np.ndarray:
         """(rows, classes): the share of the ensemble that votes for each of ``classes``.
 
         A zero score, a tie or a NaN casts no vote, so a row's shares can add up to less than 1.
+        A row to which every draw gives NaN is an error.
         """
         if self.classes is None:
             raise ValueError("y is real-valued, so there are no classes to vote on. Use predict.")
-        return self._predictor.vote(*self._members(x))
+        return check_answered(self._predictor.vote(*self._members(x)))
 
     def predict(self, x: Any) -> np.ndarray:
         """The majority vote, in your own labels; for real-valued y, the ensemble's mean score."""
         if self.classes is None:
-            return self._predictor.mean_scores(*self._members(x))
+            return check_answered(self._predictor.mean_scores(*self._members(x)))
         return self.classes[self.predict_proba(x).argmax(axis=1)]
 
     @property
@@ -185,26 +215,48 @@ class Result(Record):
         found = groups.arviz_groups(self, self._draws, self._sites, self._annotation)
         return groups.to_arviz(found)
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, rows: bool = True, force: bool = False) -> None:
         """Write one netCDF file, which `pacjax.load` and plain ArviZ open.
 
-        A file that is already there stays whole until the new one is complete.
-        """
-        write_atomically(path, self._as_file())
+        It holds no value of the rows that prediction does not need; docs/results.md lists those
+        that it does. A file that is already there stays whole until the new one is complete.
 
-    def _as_file(self) -> bytes:
-        return saving.encode(self._as_saved())
+        Args:
+            path: The file's name.
+            rows: If False, the file holds no value of the rows at all. A Gaussian process, a tree
+                or a result for a table can then no longer predict.
+            force: Replace a file even if pacjax did not write it.
+
+        Raises:
+            FileExistsError: ``path`` holds something that pacjax did not write.
+        """
+        netcdf.write(path, self._as_file(rows), force)
+
+    def _as_file(self, rows: bool = True) -> bytes:
+        saved = self._as_saved()
+        return saving.encode(saved if rows else redaction.without_rows(saved))
 
     def _as_saved(self) -> saving.Saved:
         draws = self._draws
-        if self._saved is not None:
-            state, versions = self._saved.state, self._saved.versions
-        else:
-            assert self._making is not None
-            origin, versions = self._making.origin, saving.library_versions()
-            state = origin.family.state(draws.particles, draws.counts, origin.study.rows.x)
-        rest = state, versions, self._annotation, self._poor_mixing
-        return saving.Saved(self, draws, self._sites, self._features, *rest)
+        with devices.turn:
+            if self._saved is not None:
+                saved = self._saved._replace(record=self, draws=draws)
+            else:
+                assert self._making is not None
+                saved = saving.Saved(
+                    record=self,
+                    draws=draws,
+                    sites=self._sites,
+                    features=self._features,
+                    state=self._making.origin.family.state(draws.particles, draws.counts),
+                    versions=saving.library_versions(),
+                    annotation=self._annotation,
+                    poor_mixing=self._poor_mixing,
+                    rows_digest=self._training.digest,
+                )
+            if not saved.predicts:
+                return saved
+            return redaction.without_spare_rows(saved, self._classifiers)
 
     def plot_losses(self, *, ax: "Axes | None" = None) -> "Axes":
         """The spread of training and held-out losses over the draws, with the bound marked."""
@@ -226,7 +278,9 @@ class Result(Record):
         across, up = plots.ticks_around(points, _GRID_SIZE)
         grid: Any = np.stack(np.meshgrid(across, up), axis=2).reshape(-1, 2)
         grid = pd.DataFrame(grid, columns=names) if is_table else grid.reshape(-1, *rows.shape[1:])
-        votes = self.predict_proba(grid).reshape(len(up), len(across), -1)
+        # The grid may leave the model's domain, where the plot stays blank.
+        members = self._draws.particles, self._draws.counts / self.num_draws, self._features(grid)
+        votes = self._predictor.vote(*members).reshape(len(up), len(across), -1)
         shown = self._draws.particles[resample(self._draws.counts, _NUM_BOUNDARIES)]
         scores = self._predictor.scores(shown, self._features(grid))
         scores = scores.reshape(len(shown), len(up), len(across), *scores.shape[2:])
@@ -235,10 +289,8 @@ class Result(Record):
 
 
 def _classifiers_of(saved: saving.Saved, prior: Any) -> Classifiers | None:
-    draws, checked = saved.draws, resample(saved.draws.counts, _NUM_CHECKED_DRAWS)
-    sites = {name: values[checked] for name, values in saved.sites.items()}
     with devices.turn:
-        return restore(saved.state, prior, draws.particles[checked], sites)
+        return restore(saved.held, prior) if saved.predicts else None
 
 
 def restored(saved: saving.Saved, prior: Any = None, *, lazily: bool = False) -> Result:
@@ -252,6 +304,22 @@ def _unpickled(content: bytes, prior: bytes | None) -> Result:
     return restored(saving.decode(content, "The pickled result"), prior, lazily=True)
 
 
+def _about_copies(study: Study) -> tuple[list[str], list[str]]:
+    """Warnings and notes. Whether equal rows are copies cannot be decided, so the user is told."""
+    warnings: list[str] = []
+    notes: list[str] = []
+    certified, test = study.distinct
+    if certified is not None:
+        sizes = len(certified), len(study.rows.x)
+        words = repeats.describe_certified(*sizes, study.aside is not None)
+        (warnings if sizes[0] < (1 - _NOTABLE_COPIES) * sizes[1] else notes).append(words)
+    if test is not None and study.test is not None:
+        sizes = len(test), len(study.test.x)
+        words = repeats.describe_test(*sizes)
+        (warnings if sizes[0] < (1 - _NOTABLE_COPIES) * sizes[1] else notes).append(words)
+    return warnings, notes
+
+
 def result_of(making: Making, found: Certificate, baselines: Baselines) -> Result:
     figures, draws, evaluation, run_chains = found
     plan, family, study, options, *_ = making.origin
@@ -261,7 +329,8 @@ def result_of(making: Making, found: Certificate, baselines: Baselines) -> Resul
         by_run = draws._replace(chains=run_chains)
         worse = diagnostics.worse_of(table, diagnostics.summarise(by_run))
         poor += diagnostics.check_spread(masses) + diagnostics.check_mixing(worse, by_run)
-    warnings = [*making.warnings, *family.warnings(draws.particles, draws.counts, study)]
+    warnings, about_copies = _about_copies(study)
+    warnings += [*making.warnings, *family.warnings(draws.particles, draws.counts, study)]
     if options.loss is None:
         warnings += usefulness.check_errors(figures, draws, family.classifiers, study)
     if plan.forgone:
@@ -277,7 +346,7 @@ def result_of(making: Making, found: Certificate, baselines: Baselines) -> Resul
         baselines=baselines,
         diagnostics=table,
         warnings=tuple(warnings),
-        notes=study.notes + plan.notes + study.class_notes + timed,
+        notes=(*study.notes, *about_copies, *plan.notes, *study.class_notes, *timed),
         settings=making.settings,
         seconds=0.0,
         _draws=draws,

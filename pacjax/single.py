@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pacjax.families.base import check_answered
 from pacjax.report import text
 
 if TYPE_CHECKING:
@@ -32,7 +33,8 @@ class Single:
         seed for many small batches would tie their rows together.
         """
         result = self._result
-        scores, sd = result._predictor.moments(self._particle, result._features(x))
+        scores, sd = result._predictor.moments(self._particle, result._new_rows(x))
+        check_answered(scores)
         if sd is not None:
             noise = np.random.default_rng(seed).standard_normal(scores.shape)
             scores = scores + (sd * noise.T).T

@@ -1,16 +1,27 @@
 """The bound for a classifier that was trained elsewhere, from rows that it never saw."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from pacjax import bounds
 from pacjax.bounds.checks import open_unit
-from pacjax.data.arrays import check_lengths, evenly_spaced
+from pacjax.certificate.baselines import error_bound
+from pacjax.data.arrays import Rows, check_lengths, evenly_spaced
+from pacjax.data.comparable import comparable
+from pacjax.data.equal_rows import digest, row_keys
 from pacjax.data.labels import check_labels, positions
 from pacjax.data.named import is_named, take_rows
+from pacjax.data.repeats import (
+    FEW_DISTINCT,
+    check_held_out,
+    check_repeats,
+    distinct_rows,
+    same_rows,
+)
+from pacjax.data.training import Question, listening
 from pacjax.report import text
 from pacjax.single import Single
 
@@ -30,6 +41,8 @@ class HeldOutBound:
     delta: float
     num_errors: int
     num_test: int
+    num_distinct: int | None
+    """The rows that count if equal rows are copies; None if they are taken to be none."""
     class_bounds: dict[Any, float]
     baselines: dict[str, float]
 
@@ -42,7 +55,7 @@ class HeldOutBound:
 
     def __repr__(self) -> str:
         counts = self.num_errors, self.num_test, self.baselines["commonest_class_error"]
-        return text.trained_report(self.bound, self.delta, *counts)
+        return text.trained_report(self.bound, self.delta, *counts, self.num_distinct)
 
 
 def _predicted(predict: Callable[[Any], Any], x: Any, num_rows: int) -> np.ndarray:
@@ -68,21 +81,55 @@ def _read_as_labels(found: np.ndarray, classes: np.ndarray) -> np.ndarray:
     return index
 
 
-def certify(model: Any, x: Any, y: Any, *, delta: float = 0.05) -> HeldOutBound:
+def _new_to(question: Question, labels: np.ndarray, reading: str) -> np.ndarray | None:
+    """Refuse the training rows of one of pacjax's own classifiers.
+
+    Returns the places of the rows that count, if some may be copies of training rows.
+    """
+    training, x = question
+    keys = row_keys(x, training.columns)
+    if digest(keys) == training.digest and len(np.unique(keys)) > FEW_DISTINCT:
+        raise same_rows("x")
+    if not training.parts or training.classes is None:
+        return None
+    index = positions(labels, training.classes)
+    rows, parts = Rows(x, index, index), [part._replace(y=part.index) for part in training.parts]
+    check_held_out(parts, rows, training.columns, reading, "x")
+    return distinct_rows(rows, parts, training.columns)
+
+
+def _distinct(
+    x: Any, labels: np.ndarray, index: np.ndarray, questions: list[Question], reading: str
+) -> np.ndarray | None:
+    """The places of the rows that count if equal rows are copies; None if all do."""
+    asked = [question for question in questions if len(question.x) == len(labels)]
+    found = [_new_to(question, labels, reading) for question in asked]
+    if reading == "independent":
+        return None
+    found.append(distinct_rows(Rows(comparable(x), index, index)))
+    places = [each for each in found if each is not None]
+    return functools.reduce(np.intersect1d, places) if places else None
+
+
+def certify(
+    model: Any, x: Any, y: Any, *, delta: float = 0.05, repeats: str = "auto"
+) -> HeldOutBound:
     """Bound a trained classifier's true error, exactly, by Clopper and Pearson's interval.
 
     Args:
         model: Anything with ``predict(x)``, or a function of ``x``, that gives a label per row.
-        x: Rows that played no part in training it or in choosing it, which pacjax cannot check.
-            They go to the model as they are.
+        x: Rows that played no part in training it or in choosing it. They go to the model as they
+            are. pacjax can check that only for classifiers of its own.
         y: Their labels.
         delta: The chance that the bound is wrong. To pick among K models, pass δ/K.
+        repeats: As in `analyze`.
 
     >>> x = np.linspace(-1, 1, 100)
     >>> round(certify(lambda x: x > 0, x, x > 0).bound, 4)
     0.0295
     """
     delta, labels = open_unit("delta", delta), check_labels(y)
+    reading = check_repeats(repeats)
     predict = getattr(model, "predict", model)
     if not callable(predict):
         raise TypeError(f"model must have a predict method or be a function, but is {model!r:.80}.")
@@ -92,22 +139,31 @@ def certify(model: Any, x: Any, y: Any, *, delta: float = 0.05) -> HeldOutBound:
     if (n := len(labels)) == 0:
         raise ValueError("x has no rows. Pass rows that the model never saw.")
     classes, index = np.unique(labels, return_inverse=True)
-    found = _predicted(predict, x, n)
+    with listening() as questions:
+        found = _predicted(predict, x, n)
     wrong = _read_as_labels(found, classes) != index
     rows = x.tocsr() if hasattr(x, "tocsr") else x
     # A process's draw is random, but afresh for each row, so its errors are still independent.
-    for row in () if isinstance(model, Single) else np.unique(evenly_spaced(n, _NUM_ALONE)):
+    is_single = isinstance(getattr(model, "_single", model), Single)
+    for row in () if is_single else np.unique(evenly_spaced(n, _NUM_ALONE)):
         if _predicted(predict, take_rows(rows, np.array([row])), 1)[0] != found[row]:
             raise ValueError(
                 f"The model gives row {row} another label alone than among the others. So it "
                 "depends on other rows, as batch normalisation does, or draws random numbers, as "
                 "dropout does, and no bound holds. Put it in its mode for evaluation."
             )
-    counts, errors = np.bincount(index), np.bincount(index, wrong).astype(int)
+    distinct = _distinct(rows, labels, index, questions, reading)
+    counted = np.isin(np.arange(n), np.arange(n) if distinct is None else distinct)
     each = {
-        name: bounds.clopper_pearson(int(own), int(count), delta / len(classes))
-        for name, own, count in zip(classes.tolist(), errors, counts, strict=True)
+        name: error_bound(wrong[index == k], counted[index == k], delta / len(classes))
+        for k, name in enumerate(classes.tolist())
     }
-    baselines = {"commonest_class_error": float(1 - counts.max() / n)}
-    total = int(errors.sum())
-    return HeldOutBound(bounds.clopper_pearson(total, n, delta), delta, total, n, each, baselines)
+    return HeldOutBound(
+        bound=error_bound(wrong, distinct, delta),
+        delta=delta,
+        num_errors=int(wrong.sum()),
+        num_test=n,
+        num_distinct=None if distinct is None else len(distinct),
+        class_bounds=each,
+        baselines={"commonest_class_error": float(1 - np.bincount(index).max() / n)},
+    )

@@ -15,6 +15,8 @@ class Event(NamedTuple):
     num_rows: int
 
     def certificate(self, train_loss: float, kl: float) -> float:
+        if self.num_rows == 0:  # every row may be a copy of one that shaped the prior
+            return 1.0
         if not self.realizable:
             return formulas.maurer(train_loss, kl, self.num_rows, self.delta, exact_moment=True)
         if train_loss != 0:
@@ -24,6 +26,8 @@ class Event(NamedTuple):
     def implied(self, train_loss: float, kl: float) -> dict[str, float]:
         """Every bound that holds on this event, the certificate first."""
         m, delta = self.num_rows, self.delta
+        if m == 0:
+            return dict.fromkeys(self._replace(num_rows=1).implied(train_loss, kl), 1.0)
         bounds = {}
         if self.realizable:
             bounds["realizable"] = self.certificate(train_loss, kl)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from pacjax import bounds
 from pacjax.data.arrays import Rows
 
 COMMONEST, HOLDOUT = "commonest_class_error", "holdout_bound"
@@ -12,6 +13,18 @@ COMMONEST, HOLDOUT = "commonest_class_error", "holdout_bound"
 
 def commonest_error(rows: Rows) -> float:
     return float(1 - np.bincount(rows.index).max() / len(rows.index))
+
+
+def error_bound(wrong: np.ndarray, distinct: np.ndarray | None, delta: float) -> float:
+    """Clopper and Pearson's bound from each held-out row's error, or from the distinct rows' alone.
+
+    It takes the larger, which holds whether or not equal rows are copies.
+    """
+    samples = [wrong] if distinct is None else [wrong, wrong[distinct]]
+    return max(
+        bounds.clopper_pearson(int(errors.sum()), len(errors), delta) if len(errors) else 1.0
+        for errors in samples
+    )
 
 
 class Baselines(Mapping[str, float | None]):

@@ -14,11 +14,12 @@ from pacjax import bounds
 from pacjax.bounds.events import Event, Events
 from pacjax.certificate.ensemble import Ensemble, pool, pooled_log_weights, widening
 from pacjax.certificate.record import Draws, Figures
+from pacjax.data.arrays import Rows
 from pacjax.data.options import Options
 from pacjax.data.randomness import resample
 from pacjax.data.study import Study
 from pacjax.engines.contract import Plan, Run
-from pacjax.families.base import Evaluation, Family
+from pacjax.families.base import Classifiers, Evaluation, Family
 
 # Where the target is left open: the shares of δ for the realizable event and for Maurer's.
 _OPEN_SHARES = (0.9, 0.1)
@@ -83,67 +84,99 @@ def certify(origin: Origin, runs: Sequence[Run]) -> Certificate | None:
         "mean_margin": trained.mean_margins,
         "noise_norm": np.sqrt(np.square(particles).sum(axis=1, dtype=np.float64)),
     }
-    if study.test is not None:
-        held_out = classifiers.evaluate(particles, study.test)
-        stats["test_loss"] = np.minimum(held_out.totals / len(study.test.x), 1)
-        trained = trained._replace(num_non_finite=trained.num_non_finite + held_out.num_non_finite)
+    class_bounds = _class_bounds(event, ensemble, trained, study.rows.index, study.classes)
+    distinct = study.distinct.certified
+    if distinct is not None and len(distinct):
+        once = classifiers.evaluate(particles, study.rows, trained=True, among=distinct)
+        stats["distinct_train_loss"] = np.minimum(once.totals / len(distinct), 1)
+        others = _class_bounds(event, ensemble, once, study.rows.index[distinct], study.classes)
+        class_bounds = class_bounds and others and _largest([class_bounds, others])
+    elif distinct is not None:
+        stats["distinct_train_loss"] = np.zeros(len(particles))
+        class_bounds = class_bounds and dict.fromkeys(class_bounds, 1.0)
+    held_out = _held_out(origin, particles, counts)
+    if held_out.losses is not None:
+        stats["test_loss"] = held_out.losses
+    trained = trained._replace(num_non_finite=trained.num_non_finite + held_out.num_non_finite)
 
     log_weights = pooled_log_weights(runs, admitted)
     log_potential = np.stack([run.log_potential for run in runs])
     chains = _equal_weight_chains(log_weights + log_potential)
     run_kls = log_potential.ravel()[chains].mean(axis=1)
     run_kls -= ensemble.run_log_masses[np.isfinite(ensemble.run_log_masses)]
-    error = _bound_error(event, stats["train_loss"][chains].mean(axis=1), run_kls)
-    members = np.repeat(np.arange(len(counts)), counts).reshape(len(chains), -1)
-    arrays = (
-        particles,
-        counts,
-        log_weights.ravel(),
-        members,
-        stats,
-        np.stack([r.path for r in runs]),
+    draws = Draws(
+        particles=particles,
+        counts=counts,
+        log_weights=log_weights.ravel(),
+        chains=np.repeat(np.arange(len(counts)), counts).reshape(len(chains), -1),
+        stats=stats,
+        paths=np.stack([run.path for run in runs]),
+        event=event,
+        max_log_ratio=ensemble.max_log_ratio,
+        bound_se=math.inf,
+        kind=target.kind,
+        num_distinct=None if distinct is None else len(distinct),
     )
-    draws = Draws(*arrays, event, ensemble.max_log_ratio, error, target.kind)
+    samples = draws.samples
+    errors = [_bound_error(own, losses[chains].mean(axis=1), run_kls) for own, losses in samples]
+    draws = draws._replace(bound_se=max(errors))
 
-    train_loss = min(ensemble.mean(stats["train_loss"]), 1.0)
-    implied = event.implied(train_loss, ensemble.kl)
+    implied = _largest(
+        [own.implied(min(ensemble.mean(losses), 1.0), ensemble.kl) for own, losses in samples]
+    )
     bound, custom_loss = next(iter(implied.values())), origin.options.loss is not None
     whole_set_bound = None
     if target.is_set:
-        whole_set_bound = event.certificate(target.value / m, max(-ensemble.log_mass, 0.0))
-    test_loss, test_bound, vote_test_loss = _held_out(origin, draws)
+        nats = max(-ensemble.log_mass, 0.0)
+        whole_set_bound = max(
+            own.certificate(min(target.value / max(own.num_rows, 1), 1.0), nats)
+            for own, _ in samples
+        )
+    # A fitted Gaussian's weights add up to 1 by construction, so they estimate nothing.
+    is_fitted = target.kind == "variational"
     figures = Figures(
         bound=bound,
         bounds=implied,
         delta=origin.options.delta,
         delta_budget=origin.delta_budget,
         vote_bound=None if custom_loss else min(2 * bound, 1.0),
-        class_bounds=_class_bounds(event, ensemble, trained, study),
+        class_bounds=class_bounds,
         whole_set_bound=whole_set_bound,
         prior_bound=origin.prior_bound,
-        log_mass=ensemble.log_mass,
-        log_mass_se=ensemble.log_mass_se,
+        log_mass=ensemble.log_mass if target.is_set else math.nan,
+        log_mass_se=ensemble.log_mass_se if target.is_set else math.nan,
+        log_normalizer=math.nan if is_fitted else ensemble.log_mass,
+        log_normalizer_se=math.nan if is_fitted else ensemble.log_mass_se,
         run_log_masses=ensemble.run_log_masses,
         kl=ensemble.kl,
-        train_loss=train_loss,
-        test_loss=test_loss,
-        test_bound=test_bound,
-        vote_test_loss=vote_test_loss,
+        train_loss=min(ensemble.mean(stats["train_loss"]), 1.0),
+        test_loss=held_out.loss,
+        test_bound=held_out.bound,
+        vote_test_loss=held_out.vote_loss,
         num_certified=m,
-        num_test=0 if study.test is None else len(study.test.x),
+        num_distinct=draws.num_distinct,
+        num_test=held_out.num_rows,
         num_draws=int(counts.sum()),
     )
     return Certificate(figures, draws, trained, chains)
 
 
+def _largest(each: Sequence[dict[Any, float]]) -> dict[Any, float]:
+    return {name: max(bounds[name] for bounds in each) for name in each[0]}
+
+
 def _class_bounds(
-    event: Event, ensemble: Ensemble, trained: Evaluation, study: Study
+    event: Event,
+    ensemble: Ensemble,
+    trained: Evaluation,
+    index: np.ndarray,
+    classes: np.ndarray | None,
 ) -> dict[Any, float] | None:
     """Given the labels, each class's rows are a sample of their own."""
-    if trained.class_totals is None or study.classes is None:
+    if trained.class_totals is None or classes is None:
         return None
-    sizes = np.bincount(study.rows.index, minlength=len(study.classes)).tolist()
-    found = dict.fromkeys(study.classes.tolist(), 1.0)
+    sizes = np.bincount(index, minlength=len(classes)).tolist()
+    found = dict.fromkeys(classes.tolist(), 1.0)
     for name, size, totals in zip(found, sizes, trained.class_totals.T, strict=True):
         if size:
             own = Event(event.realizable, event.delta / len(found), size)
@@ -154,7 +187,7 @@ def _class_bounds(
 def best_particle(draws: Draws) -> tuple[int, float, float]:
     """The particle with the least bound of its own; its KL, as a point mass; and that bound."""
     # The event holds for the first r runs, for every r at once, so later runs dilute no weight.
-    num_runs, losses = len(draws.paths), draws.stats["train_loss"]
+    num_runs, losses = len(draws.paths), draws.samples[-1].losses
     pooled = np.repeat(np.arange(1, num_runs + 1), len(losses) // num_runs)
     kls = np.maximum(np.log(pooled / num_runs) - draws.log_weights, 0)
     # Among equals, the one that is surest of the certified rows for its size.
@@ -163,23 +196,48 @@ def best_particle(draws: Draws) -> tuple[int, float, float]:
     order = order[np.isfinite(kls[order])]
     # Only a particle with less loss than all cheaper ones can be the best.
     front = order[np.unique(np.minimum.accumulate(losses[order]), return_index=True)[1]]
-    each = [draws.event.certificate(float(losses[k]), float(kls[k])) for k in front]
+    each = [
+        max(event.certificate(float(own[k]), float(kls[k])) for event, own in draws.samples)
+        for k in front
+    ]
     best = int(front[np.argmin(each)])
     return best, float(kls[best]), min(each)
 
 
-def _held_out(origin: Origin, draws: Draws) -> tuple[float | None, float | None, float | None]:
-    """The ensemble's loss, its test-set bound, and the majority vote's error."""
-    test = origin.study.test
-    if test is None:
-        return None, None, None
-    loss = min(float(np.average(draws.stats["test_loss"], weights=draws.counts)), 1.0)
-    bound = bounds.test_set(loss, len(test.x), origin.options.own_delta)
-    if origin.options.loss is not None:
-        return loss, bound, None
-    shares = draws.counts / draws.counts.sum()
-    votes = origin.family.classifiers.vote(draws.particles, shares, test.x)
-    return loss, bound, float(np.mean(votes.argmax(axis=1) != test.index))
+class _HeldOut(NamedTuple):
+    """What the held-out rows show. If equal rows may be copies, only the new ones count."""
+
+    losses: np.ndarray | None = None
+    """Of each particle."""
+    loss: float | None = None
+    bound: float | None = None
+    vote_loss: float | None = None
+    num_rows: int = 0
+    num_non_finite: int = 0
+
+
+def _held_out(origin: Origin, particles: np.ndarray, counts: np.ndarray) -> _HeldOut:
+    test, distinct = origin.study.test, origin.study.distinct.test
+    if test is None or (distinct is not None and len(distinct) == 0):
+        return _HeldOut()
+    classifiers, bound = origin.family.classifiers, 0.0
+    for rows in [test] if distinct is None else [test, test.take(distinct)]:
+        found = classifiers.evaluate(particles, rows)
+        losses = np.minimum(found.totals / len(rows.x), 1)
+        loss = min(float(np.average(losses, weights=counts)), 1.0)
+        bound = max(bound, bounds.test_set(loss, len(rows.x), origin.options.own_delta))
+    vote_loss = None
+    if origin.options.loss is None:
+        vote_loss = float(vote_errors(classifiers, particles, counts, rows).mean())
+    return _HeldOut(losses, loss, bound, vote_loss, len(rows.x), found.num_non_finite)
+
+
+def vote_errors(
+    classifiers: Classifiers, particles: np.ndarray, counts: np.ndarray, rows: Rows
+) -> np.ndarray:
+    """For each row, whether the majority vote errs or has no answer."""
+    votes = classifiers.vote(particles, counts / counts.sum(), rows.x)
+    return (votes.argmax(axis=1) != rows.index) | np.isnan(votes).any(axis=1)
 
 
 def _bound_error(event: Event, train_losses: np.ndarray, kls: np.ndarray) -> float:

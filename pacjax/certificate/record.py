@@ -24,6 +24,8 @@ class Figures:
     prior_bound: float | None
     log_mass: float
     log_mass_se: float
+    log_normalizer: float
+    log_normalizer_se: float
     run_log_masses: np.ndarray
     kl: float
     train_loss: float
@@ -31,6 +33,7 @@ class Figures:
     test_bound: float | None
     vote_test_loss: float | None
     num_certified: int
+    num_distinct: int | None
     num_test: int
     num_draws: int
 
@@ -53,9 +56,12 @@ class Record(Figures):
     seconds: float
 
 
-def estimates_mass(record: Record) -> bool:
-    """A fitted Gaussian's weights add up to 1 by construction, so they say nothing of P(U)."""
-    return record.target != "variational"
+class Sample(NamedTuple):
+    """Rows that may be the independent ones: all that are certified, or the distinct among them."""
+
+    event: Event
+    losses: np.ndarray
+    """Each particle's mean loss on them."""
 
 
 class Draws(NamedTuple):
@@ -70,7 +76,8 @@ class Draws(NamedTuple):
     chains: np.ndarray
     """The ensemble in the order of the runs, cut into as many equal chains as runs are alive."""
     stats: dict[str, np.ndarray]
-    """Per particle: train_loss, mean_margin, noise_norm, and test_loss if there is test data."""
+    """Per particle: train_loss, mean_margin, noise_norm, and where they apply test_loss and
+    distinct_train_loss."""
     paths: np.ndarray
     """(runs, steps): ln Ẑ on the way from the prior to the target."""
     event: Event
@@ -79,3 +86,14 @@ class Draws(NamedTuple):
     """The bound's Monte Carlo error: how far another seed would move it."""
     kind: str
     """Of the `Target`."""
+    num_distinct: int | None = None
+    """The rows that count if equal rows are copies; None if they are taken to be none."""
+
+    @property
+    def samples(self) -> list[Sample]:
+        """Every bound must be the largest that these give."""
+        found = [Sample(self.event, self.stats["train_loss"])]
+        if self.num_distinct is not None:
+            event = self.event._replace(num_rows=self.num_distinct)
+            found.append(Sample(event, self.stats["distinct_train_loss"]))
+        return found

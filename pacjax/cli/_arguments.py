@@ -77,6 +77,10 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     add("--sheet", metavar="NAME", help="of a workbook")
     words = "a label or category, such as NA, that would count as missing; once for each"
     add("--not-missing", action="append", default=[], metavar="WORD", help=words)
+    words = "a label; once for each class, in the order of the scores"
+    add("--class", dest="classes", action="append", default=[], metavar="LABEL", help=words)
+    words = "a column that is no feature; once for each"
+    add("--drop", action="append", default=[], metavar="COLUMN", help=words)
 
 
 def _add_analysis(parser: argparse.ArgumentParser, action: Any, priors: str) -> None:
@@ -103,6 +107,10 @@ def _add_analysis(parser: argparse.ArgumentParser, action: Any, priors: str) -> 
     words = "size the work to this time, compilation included (no limit)"
     group.add_argument("--max-seconds", type=_positive, metavar="SECONDS", help=words)
     add("--seed", _seed, 0, "fixes the result; to keep the best of several, divide --delta")
+    words = "whether equal rows may be copies, as after a join, or are independent draws"
+    add("--repeats", str, "auto", words, choices=("auto", "independent"))
+    words = "accept a column that gives every label"
+    group.add_argument("--allow-target-in-x", action="store_true", help=words)
 
 
 def _add_output(parser: argparse.ArgumentParser, saved: str = "the result, as netCDF") -> None:
@@ -110,6 +118,9 @@ def _add_output(parser: argparse.ArgumentParser, saved: str = "the result, as ne
     add("--json", action="store_true", help="print JSON in place of the report")
     add("--out", metavar="FILE", help=f"save {saved}")
     add("--plot", metavar="FILE", help="save a figure: .png, .svg or .pdf")
+    words = "save no value of the rows, after which most results cannot predict"
+    add("--no-rows", dest="rows", action="store_false", help=words)
+    add("--force", action="store_true", help="let --out and --plot replace any file")
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -22,8 +22,17 @@ from pacjax.progress.clock import Clock
 if TYPE_CHECKING:
     from pacjax import Comparison, Result
 
-_READING = ("header", "separator", "decimal", "encoding", "sheet", "not_missing")
-_OPTIONS = ("delta", "tolerance", "method", "prior_fraction", "effort", "seed")
+_READING = ("header", "separator", "decimal", "encoding", "sheet", "not_missing", "classes", "drop")
+_OPTIONS: tuple[str, ...] = (
+    "delta",
+    "tolerance",
+    "method",
+    "prior_fraction",
+    "effort",
+    "seed",
+    "repeats",
+)
+_OPTIONS += ("allow_target_in_x",)
 _DEMO_ROWS = 200
 
 
@@ -36,10 +45,13 @@ class _Data(NamedTuple):
     notes: tuple[str, ...]
     census: Census
     """Of the whole file, by its own lines."""
+    classes: np.ndarray | None
+    """In their order, if the user or the file stated them."""
 
 
 def _in_flags(result: "Result") -> "Result":
-    return dataclasses.replace(result, warnings=tuple(map(with_flags, result.warnings)))
+    warnings, notes = (tuple(map(with_flags, each)) for each in (result.warnings, result.notes))
+    return dataclasses.replace(result, warnings=warnings, notes=notes)
 
 
 def _held_and_kept(num_rows: int, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -67,7 +79,7 @@ def _read(arguments: argparse.Namespace) -> _Data:
     set_aside = functools.partial(_set_aside, arguments)
     table = read_table(arguments.file, arguments.target, **options, set_aside=set_aside)
     num_values = len(classes := np.unique(table.y))
-    if num_values < 2 or num_values > max(MANY_VALUES, len(table.y) / 2):
+    if not arguments.classes and not 2 <= num_values <= max(MANY_VALUES, len(table.y) / 2):
         raise ValueError(
             f"Column {arguments.target!r} has {num_values:,} different value"
             f"{'s' * (num_values > 1)} in {len(table.y):,} rows, so it does not hold classes. "
@@ -82,7 +94,8 @@ def _read(arguments: argparse.Namespace) -> _Data:
     elif arguments.test is not None:
         other = read_table(arguments.test, arguments.target, **options, like=table)
         test, notes = (other.x, other.y), notes + tuple(f"Test file: {n}" for n in other.notes)
-    return _Data(x, y, test, kept, notes, count_classes(table.y, classes, places))
+    classes = classes if table.classes is None else table.classes
+    return _Data(x, y, test, kept, notes, count_classes(table.y, classes, places), table.classes)
 
 
 def _keep_compiled_code() -> None:
@@ -126,13 +139,16 @@ def run(arguments: argparse.Namespace, clock: Clock) -> "Result | Comparison":
     _keep_compiled_code()
     priors = _choose_priors(arguments, data)
     options = Options(**{name: getattr(arguments, name) for name in _OPTIONS}, clock=clock)
-    study = analysis.study_for(data.x, data.y, data.test, None, options)
+    given = data.x, data.y, data.test, data.classes
+    study = analysis.study_for(*given, options, test_is_split=arguments.holdout is not None)
     study = dataclasses.replace(
         study,
         notes=data.notes + study.notes,
         census=data.census,
         row_numbers=data.positions[study.row_numbers] + 1,
+        aside_numbers=data.positions[study.aside_numbers] + 1,
         row_names="Data rows {} and {} (counting from 1)",
+        row_name="data row {} (counting from 1)",
     )
     if arguments.command == "analyze":
         (prior,) = priors.values()

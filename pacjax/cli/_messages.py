@@ -8,8 +8,18 @@ from pathlib import Path
 from pacjax.cli._arguments import PRIOR_NAMES
 
 _KEYWORD = re.compile(
-    r'(?<![\w-])(tolerance|method|prior_fraction|max_seconds)=(?:"(\w+)"|([\d.]*\d))'
+    r'(?<![\w-])(tolerance|method|prior_fraction|max_seconds|repeats)=(?:"(\w+)"|([\d.]*\d))'
 )
+_PHRASES = {
+    "pass force=True": "give --force",
+    "pass allow_target_in_x=True": "give --allow-target-in-x",
+    "Leave it out of x": "Leave it out with --drop",
+    "delete it. If it is a measurement": "leave it out with --drop. If it is a measurement",
+    "in classes=, or pass an ordered pandas Categorical": "with --class",
+    "label in classes=": "label with --class",
+    "rows in test ": "rows in the --test file ",
+    "or pass a pandas DataFrame, which is scaled": "or save it as a table, which is scaled",
+}
 _READY = re.compile(r"priors\.(linear|mlp|rbf|tree)\(\)")
 
 
@@ -21,6 +31,8 @@ def prior_files(arguments: argparse.Namespace) -> list[str]:
 def with_flags(message: str) -> str:
     """The library's remedies name keywords; the command's user needs flags."""
     message = _KEYWORD.sub(lambda m: f"--{m[1].replace('_', '-')} {m[2] or m[3]}", message)
+    for phrase, flag in _PHRASES.items():
+        message = message.replace(phrase, flag)
     return _READY.sub(r"--prior \1", message)
 
 

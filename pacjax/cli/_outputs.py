@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import pacjax
 from pacjax.cli._messages import prior_files
-from pacjax.storage.files import check_writable, write_atomically
+from pacjax.storage.files import check_replaceable, check_writable, write_atomically
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,6 +22,14 @@ _FIGURES = (".png", ".svg", ".pdf")
 _NOT_NETCDF = (*_FIGURES, ".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".npz", ".json", ".py")
 # A cell that starts so is run as a formula. Some spreadsheets start a cell at any ; or tab.
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@])")
+# How a figure, and the first line of a table, show that pacjax wrote them.
+_CREATOR = "pacjax, with Matplotlib"
+_TABLE_HEAD = re.compile(
+    "\ufeffprior,bound,target,log_mass,log_mass_se,kl,train_loss,test_loss,gap,diagnostics,seconds,"
+    "tied_with,error(,kl_per_row,commonest_class_error(,log_normalizer,log_normalizer_se)?)?\r?\n".encode()
+)
+_HEAD_BYTES = 512
+_FIGURE_STARTS = (b"\x89PNG", b"%PDF", b"<?xml")
 _DIGITS = "Handwritten digits, 3 against 8: scikit-learn's images of 8 x 8 pixels."
 _POINTS = (
     "Random points on two sides of a plane. With scikit-learn installed, the demo takes digits."
@@ -49,6 +57,26 @@ def _is_table(arguments: argparse.Namespace) -> bool:
     return arguments.command == "compare" and _suffix(arguments.out) == ".csv"
 
 
+def _is_ours(path: Path) -> bool:
+    """Whether a file is a table, a figure or a result that pacjax wrote."""
+    with path.open("rb") as file:
+        start = file.read(_HEAD_BYTES)
+        if start.startswith(_FIGURE_STARTS):
+            return _CREATOR.encode() in start + file.read()
+    if _TABLE_HEAD.match(start):
+        return True
+    from pacjax.storage import netcdf  # slow to import
+
+    return netcdf.is_ours(path)
+
+
+def _write(path: str, content: bytes, arguments: argparse.Namespace) -> None:
+    """A file may have appeared under that name since `check`."""
+    if not arguments.force:
+        check_replaceable(path, _is_ours)
+    write_atomically(path, content)
+
+
 def check(arguments: argparse.Namespace) -> None:
     """Refuse, before the long work, whatever could not be written or must not be."""
     file, test = getattr(arguments, "file", None), getattr(arguments, "test", None)
@@ -71,6 +99,8 @@ def check(arguments: argparse.Namespace) -> None:
             f"--out writes netCDF, which {arguments.out} would disguise. End the name in .nc; "
             "for text, redirect the report or --json to a file."
         )
+    for path in () if arguments.force else filter(None, (arguments.out, arguments.plot)):
+        check_replaceable(path, _is_ours)
 
 
 def _as_csv(table: "pd.DataFrame") -> bytes:
@@ -98,7 +128,8 @@ def _as_figure(found: "Result | Comparison", suffix: str) -> bytes:
         figure = Figure((6.4, 4), layout="constrained")
         found.plot_losses(ax=figure.add_subplot())
     buffer = io.BytesIO()
-    figure.savefig(buffer, format=suffix[1:], dpi=150)
+    metadata = {"Software" if suffix == ".png" else "Creator": _CREATOR}
+    figure.savefig(buffer, format=suffix[1:], dpi=150, metadata=metadata)
     return buffer.getvalue()
 
 
@@ -106,14 +137,14 @@ def write(found: "Result | Comparison", arguments: argparse.Namespace) -> None:
     if isinstance(found, pacjax.Comparison) and not found.results:
         return
     if arguments.out is not None:
-        if not isinstance(found, pacjax.Comparison):
-            found.save(arguments.out)
-        elif _is_table(arguments):
-            write_atomically(arguments.out, _as_csv(found.table))
+        if isinstance(found, pacjax.Comparison) and _is_table(arguments):
+            content = _as_csv(found.table)
         else:
-            found.best.save(arguments.out)
+            result = found.best if isinstance(found, pacjax.Comparison) else found
+            content = result._as_file(arguments.rows)
+        _write(arguments.out, content, arguments)
     if arguments.plot is not None:
-        write_atomically(arguments.plot, _as_figure(found, _suffix(arguments.plot)))
+        _write(arguments.plot, _as_figure(found, _suffix(arguments.plot)), arguments)
 
 
 def as_text(found: "Result | Comparison", arguments: argparse.Namespace) -> str:

@@ -1,12 +1,14 @@
 """Checked arrays of rows."""
 
 import hashlib
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
+RowName = Callable[[int], str]
+"""From a row's place among some rows to the words by which its owner would find it."""
 
 
 class Rows(NamedTuple):

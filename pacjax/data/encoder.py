@@ -29,11 +29,10 @@ from pacjax.data.columns import (
     judge,
     listed,
 )
+from pacjax.data.counters import counts_rows, is_in_order
 
 MAX_CATEGORIES = 30
 MAX_DEVIATIONS = 10.0
-# Fewer values than this could be in order by chance.
-_FEWEST_IN_ORDER = 10
 # A matrix with more entries is kept in float32.
 _MOST_IN_FLOAT64 = 50_000_000
 _BLOCK = 50_000  # rows encoded at a time
@@ -42,6 +41,8 @@ _MISSING = ""  # the category of an empty cell
 _UNITS = {"number": 1.0, "date": 86_400e6}
 _ID_WORD = re.compile(r"(?i:(?<![a-z])(id|uuid|guid)(?![a-z]))|[a-z](Id|ID)$")
 _INDEX_NAME = re.compile(r"(?i)|#|index|idx|key|n[or]\.?|row[ _]?(n\w*)?|unnamed: \d+|level_0")
+_COUNTER = "is dropped: it counts the rows"
+_IN_ORDER = "follows the row order, and is kept as a measurement; delete it if it only names rows"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,6 +107,9 @@ class Encoder:
     def feature_names(self) -> tuple[str, ...]:
         return tuple(name for column in self.columns for name in column.feature_names)
 
+    def has_dropped_counter(self, name: str) -> bool:
+        return _note(name, _COUNTER) in self.notes
+
     def for_rows(self, num_rows: int) -> "Encoder":
         is_large = num_rows * len(self.feature_names) > _MOST_IN_FLOAT64
         return dataclasses.replace(self, in_float32=is_large)
@@ -149,28 +153,34 @@ class Encoder:
         return encoder
 
 
-def fit_encoder(frame: pd.DataFrame) -> Encoder:
+def fit_encoder(frame: pd.DataFrame, places: np.ndarray | None = None) -> Encoder:
     """Fit an encoder on rows that will not be certified.
 
-    Row counters are recognised by their order, so keep the rows in the table's order, or keep
-    their integer index.
+    Row counters are recognised by the rows' ``places`` in their table, or by an integer index.
     """
+    orders = [np.arange(len(frame)) if places is None else places]
+    if pd.api.types.is_integer_dtype(frame.index):
+        orders.append(frame.index.to_numpy())
     given = _by_name(frame)
     if frame.empty:
         raise ValueError(f"The table needs at least one row and column, but is {frame.shape}.")
     rules = judge({name: cells for name, cells in given.items() if cells.dtype != "category"})
-    fits = {name: _fit_column(name, cells, rules.get(name)) for name, cells in given.items()}
+    fits = {n: _fit_column(n, cells, rules.get(n), orders) for n, cells in given.items()}
     columns = tuple(column for column, _ in fits.values() if column is not None)
-    notes = tuple(f"Column {name!r} {note}." for name, (_, note) in fits.items() if note)
+    notes = tuple(_note(name, note) for name, (_, note) in fits.items() if note)
     if not columns:
         raise ValueError(" ".join(["No column of the table can serve as a feature.", *notes[:5]]))
     return Encoder(columns, notes)
 
 
+def _note(name: str, words: str) -> str:
+    return f"Column {name!r} {words}."
+
+
 _Fit = tuple[_Scaled | _OneHot | None, str]  # the column, None if dropped, and a note or ""
 
 
-def _fit_column(name: str, cells: pd.Series, rule: Rule | None) -> _Fit:
+def _fit_column(name: str, cells: pd.Series, rule: Rule | None, orders: list[np.ndarray]) -> _Fit:
     given = cells.to_numpy(object)
     if (blank := is_among(given, {""})).all():
         return None, "is dropped: it is empty on the rows set aside"
@@ -184,27 +194,22 @@ def _fit_column(name: str, cells: pd.Series, rule: Rule | None) -> _Fit:
         values = (rule := Rule(rule.kind)).read(cells)  # the plain cells may be enough
         if not is_measured(values, (~blank).sum()):
             column, note = _fit_categories(name, cells)
-            return column, f"{note or 'is read as categories'}. {doubt.partition('. ')[0]}"
+            # Notes are saved, so this one must not quote the cell that `doubt` does.
+            why = f"Its {rule.kind}s are written in a way that has more than one reading"
+            return column, f"{note or 'is read as categories'}. {why}"
     known = values[~np.isnan(values)] / _UNITS[rule.kind]
-    if rule.kind == "number" and (known == np.round(known)).all():
+    is_whole = rule.kind == "number" and (known == np.round(known)).all()
+    if is_whole:
         if _ID_WORD.search(name):
             return _fit_categories(name, cells)
         if _INDEX_NAME.fullmatch(name.strip()) and 2 * len(np.unique(known)) > len(known):
             return None, "is dropped: it is an index"
-        if _counts_rows(values, cells.index):
-            return None, "is dropped: it follows the row order (shuffle the rows to keep it)"
-    return _fit_scale(name, rule, known, len(cells) - len(known), bool(has_text))
-
-
-def _counts_rows(values: np.ndarray, index: pd.Index) -> bool:
-    """In a table sorted by class, a row counter would predict the label of no new row."""
-    orders = [values]
-    if pd.api.types.is_integer_dtype(index):
-        orders.append(values[np.argsort(index.to_numpy(), kind="stable")])
-    return any(
-        len(v) >= _FEWEST_IN_ORDER and ((v[1:] > v[:-1]).all() or (v[1:] < v[:-1]).all())
-        for v in (order[~np.isnan(order)] for order in orders)
-    )
+        if any(counts_rows(values, order) for order in orders):
+            return None, _COUNTER
+    column, note = _fit_scale(name, rule, known, len(cells) - len(known), bool(has_text))
+    if is_whole and any(is_in_order(values, order) for order in orders):
+        note = note or _IN_ORDER
+    return column, note
 
 
 def _fit_scale(name: str, rule: Rule, known: np.ndarray, num_missing: int, has_text: bool) -> _Fit:

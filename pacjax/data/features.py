@@ -25,6 +25,11 @@ class Features:
             return tuple(name for field in self.layout.fields for name in field.feature_names)
         return () if self.encoder is None else self.encoder.feature_names
 
+    @property
+    def columns_read(self) -> np.ndarray | None:
+        """The places in a row that the prior reads; None if it may read all."""
+        return None if self.layout is None else self.layout.columns_read
+
     def __call__(self, x: Any, name: str = "x") -> np.ndarray:
         x = as_pandas(x)
         if self.layout is not None:

@@ -2,15 +2,16 @@
 
 from typing import Any, NamedTuple
 
+import narwhals.stable.v2 as narwhals
 import numpy as np
 import pandas as pd
 
 from pacjax.data.cells import each
 
 # Extra headers and footers take up to this many rows, at either end of a table.
-_EDGE = 10
+EDGE = 10
 # A class with so few rows might well have been missing from another sample.
-_RARE = 2
+RARE = 2
 _MOST_LISTED = 100
 
 
@@ -51,6 +52,20 @@ def check_labels(y: Any, name: str = "y") -> np.ndarray:
             "strings; drop the rows that have none."
         )
     return np.array(labels.tolist()) if labels.dtype == object else labels.copy()
+
+
+def declared_order(y: Any) -> np.ndarray | None:
+    """The categories of an ordered Categorical, an Enum or the like; None for other labels."""
+    if isinstance(y, pd.DataFrame) and y.shape[1] == 1:
+        y = y.iloc[:, 0]
+    if isinstance(dtype := getattr(y, "dtype", None), pd.CategoricalDtype):
+        return check_labels(dtype.categories, "y's list of categories") if dtype.ordered else None
+    if getattr(getattr(y, "type", None), "ordered", False):  # Arrow's dictionary
+        return declared_order(y.to_pandas())
+    series = narwhals.from_native(y, allow_series=True, pass_through=True)
+    if isinstance(series, narwhals.Series) and isinstance(series.dtype, narwhals.Enum):
+        return np.array(series.dtype.categories)
+    return None
 
 
 def _is_label(value: Any) -> bool:
@@ -109,7 +124,7 @@ def _usual_pair(seen: np.ndarray) -> np.ndarray:
 
 def is_suspect(index: np.ndarray) -> np.ndarray:
     """For each row, whether its class is seen once, or only in the first or last few rows."""
-    counts, edge = np.bincount(index), min(_EDGE, len(index) // 8)
+    counts, edge = np.bincount(index), min(EDGE, len(index) // 8)
     inner = np.bincount(index[edge : len(index) - edge], minlength=len(counts))
     return ((counts == 1) | (inner == 0))[index]
 
@@ -119,7 +134,7 @@ def count_classes(labels: np.ndarray, classes: np.ndarray, places: pd.Index) -> 
     index = positions(labels, classes)
     counts = np.bincount(index, minlength=len(classes))
     where: dict[int, list[str]] = {}
-    for row in np.flatnonzero(is_suspect(index) | (counts[index] <= _RARE)):
+    for row in np.flatnonzero(is_suspect(index) | (counts[index] <= RARE)):
         where.setdefault(index[row], []).append(str(places[row]))
     words = []
     for place, (name, count) in enumerate(zip(classes.tolist(), counts, strict=True)):

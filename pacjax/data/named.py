@@ -100,6 +100,12 @@ class Layout(NamedTuple):
     def names(self) -> list[str]:
         return [field.name for field in self.fields]
 
+    @property
+    def columns_read(self) -> np.ndarray:
+        """The places in a packed row of the fields that are needed."""
+        sizes = [math.prod(field.shape) for field in self.fields]
+        return np.flatnonzero(np.repeat([field.needed for field in self.fields], sizes))
+
     def pack(self, x: Any, name: str = "x") -> np.ndarray:
         """Other keys are ignored, as a table's other columns are."""
         if not isinstance(x, Mapping | pd.DataFrame):
@@ -137,10 +143,6 @@ class Layout(NamedTuple):
 def is_named(x: Any) -> bool:
     """One kind of sparse matrix is a dict too."""
     return isinstance(x, Mapping) and not hasattr(x, "toarray")
-
-
-def has_indices(layout: Layout | None) -> bool:
-    return layout is not None and any(field.kind == "int" for field in layout.fields)
 
 
 def take_rows(x: Any, rows: np.ndarray) -> Any:

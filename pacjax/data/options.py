@@ -8,7 +8,11 @@ from typing import Any
 import numpy as np
 
 from pacjax.bounds.checks import closed_unit, count, number, open_unit, positive
+from pacjax.data.repeats import check_repeats
 from pacjax.progress.clock import NO_LIMIT, Clock
+
+# Of a time budget. Forecasts are rough, and compiling comes on top, so this is a cautious share.
+_LEARNING_SHARE = 0.15
 
 
 def clock_for(max_seconds: float | None) -> Clock:
@@ -28,12 +32,19 @@ class Options:
     effort: float = 1.0
     seed: int = 0
     progress: bool = True
+    repeats: str = "auto"
+    allow_target_in_x: bool = False
+    aside_fraction: float = 0.0
+    """The share of the rows that a transformer was fitted on, if the prior is not learned."""
+    withholds_bound: bool = False
+    """Whether nobody will be shown the bound, so that inputs made from the rows do no harm."""
     num_priors: int = 1
     """How many priors share δ."""
     clock: Clock = NO_LIMIT
 
     def __post_init__(self) -> None:
         self.delta = open_unit("delta", self.delta)
+        self.repeats = check_repeats(self.repeats)
         self.effort = positive("effort", self.effort)
         self.seed = count("seed", self.seed if np.ndim(self.seed) == 0 else "a JAX key", least=0)
         self.progress, share = bool(self.progress), number("prior_fraction", self.prior_fraction)
@@ -60,6 +71,15 @@ class Options:
         """One prior's part."""
         return self.delta / self.num_priors
 
+    @property
+    def learning_seconds(self) -> float:
+        """The time that a prior is learned for, by forecasts from sizes alone.
+
+        No clock may size that work. What it shows depends on earlier work on the certified rows,
+        and would carry that into the prior.
+        """
+        return _LEARNING_SHARE * self.clock.whole.seconds / self.num_priors
+
     def limit(self, num_rows: int) -> float | str:
         """The tolerance as a total training loss, unless it is a word."""
         if isinstance(self.tolerance, str):
@@ -70,5 +90,5 @@ class Options:
     def describe(self, method: str) -> dict[str, Any]:
         """As plain JSON data."""
         names = ("tolerance", "prior_fraction", "effort", "seed", "progress", "num_priors")
-        given = {name: getattr(self, name) for name in names}
+        given = {name: getattr(self, name) for name in (*names, "repeats")}
         return given | {"method": method, "custom_loss": self.loss is not None}

@@ -1,20 +1,24 @@
 """The user's data, checked, encoded, and split into the prior's rows and the certified ones."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pacjax.data.arrays import Rows, check_inputs, check_lengths
-from pacjax.data.encoder import fit_encoder
+from pacjax.data import leaks, repeats
+from pacjax.data.arrays import RowName, Rows, check_inputs, check_lengths
+from pacjax.data.counters import check_counter
+from pacjax.data.encoder import Encoder, fit_encoder
+from pacjax.data.equal_rows import Stack
 from pacjax.data.features import Features
 from pacjax.data.frames import as_pandas
 from pacjax.data.labels import (
     Census,
     check_labels,
     count_classes,
+    declared_order,
     encode_labels,
     is_usual_pair,
     positions,
@@ -36,40 +40,94 @@ class Study:
     """The certified rows. Nothing in a prior may be fitted to them."""
     row_numbers: np.ndarray
     """Where each certified row stood in the user's data."""
-    prior_rows: Rows | None
+    aside: Rows | None
+    """The rows that may shape the prior; None if there are none."""
+    aside_numbers: np.ndarray
     test: Rows | None
     classes: np.ndarray | None
     """None if y is real-valued."""
     classes_given: bool
+    declared_classes: np.ndarray | None
+    """Of an ordered Categorical: every category, whether or not a row has it."""
     features: Features
     notes: tuple[str, ...]
     census: Census
     """Of all rows, set-aside ones included."""
     unknown_label: str | None
     """Names the first held-out label that is not a class; None if every one is."""
-    reference: np.ndarray | None
-    """The inputs of the set-aside rows; None if there are none."""
+    test_is_split: bool = False
+    """Whether pacjax drew the held-out rows from the same table as the others."""
+    distinct: repeats.Distinct = repeats.NO_COPIES
+    """It is `screened` that finds them, which must be called again once any rows have moved."""
     row_names: str = "Rows {} and {}"
     """How a message names two of ``row_numbers``."""
+    row_name: str = "row {} of x"
+    """And one."""
 
-    def with_reference(self, seed: int) -> "Study":
+    @property
+    def training(self) -> tuple[Rows, ...]:
+        """Every row that shapes the classifiers."""
+        return (self.rows,) if self.aside is None else (self.aside, self.rows)
+
+    def named_parts(self) -> Iterator[tuple[Rows, RowName]]:
+        """The certified, set-aside and held-out rows, each with a way to name one of them."""
+        yield self.rows, lambda row: self.row_name.format(self.row_numbers[row])
+        if self.aside is not None:
+            yield self.aside, lambda row: self.row_name.format(self.aside_numbers[row])
+        if self.test is not None:
+            yield self.test, "row {} of the held-out rows, counting from 0".format
+
+    def with_aside(self, seed: int) -> "Study":
         """With a few rows set aside, as from a DataFrame, unless some are already."""
-        if self.reference is not None:
+        if self.aside is not None:
             return self
         aside, certified = split_rows(len(self.rows.x), 0.0, True, seed)
         return dataclasses.replace(
             self,
             rows=self.rows.take(certified),
             row_numbers=self.row_numbers[certified],
-            reference=self.rows.x[aside],
+            aside=self.rows.take(aside),
+            aside_numbers=self.row_numbers[aside],
             notes=(*self.notes, _split_note(len(aside), len(certified), ["fit scales"])),
         )
+
+    def screened(self, options: Options) -> "Study":
+        """With the rows that count if equal ones are copies. Refuses a test on training rows."""
+        columns = self.features.columns_read
+        if self.test is not None and not self.test_is_split:
+            repeats.check_held_out(self.training, self.test, columns, options.repeats, "test")
+        if options.repeats == "independent":
+            return self
+        parts = list(self.training)
+        groups = Stack(parts, columns).copies()
+        test = None
+        whole = self.test and Stack([*parts, self.test], columns).copies()
+        if self.test is not None and whole is not None:
+            trained, held = np.split(whole, [-len(self.test.x)])
+            test = repeats.new_rows(held, trained)
+            # A user's own held-out rows never affect the certificate.
+            groups = trained if groups is None and self.test_is_split else groups
+        certified = None
+        if groups is not None:
+            aside, own = np.split(groups, [-len(self.rows.x)])
+            certified = repeats.new_rows(own, aside)
+        return dataclasses.replace(self, distinct=repeats.Distinct(certified, test))
+
+    def check_inputs_by_name(self, options: Options) -> None:
+        """A dict may hold anything that its prior does not read, so its checks wait for that."""
+        if (columns := self.features.columns_read) is None:
+            return
+        x, labels, index = (np.concatenate(arrays) for arrays in zip(*self.training, strict=True))
+        names = [self.features.names[place] for place in columns]
+        _check_leaks(Rows(x[:, columns], labels, index), names, options)
 
     def for_scores(self, score_shape: tuple[int, ...], has_loss: bool) -> "Study":
         """Read the labels so that they fit a prior's scores, or say why they cannot."""
         classes, (num_outputs,) = self.classes, score_shape or (2,)
         if classes is None or len(classes) == num_outputs:
             return self
+        if self.declared_classes is not None and len(self.declared_classes) == num_outputs:
+            return self._with_classes(self.declared_classes)
         if classes.dtype.kind in "iuf" and not self.classes_given:
             if has_loss and not score_shape:
                 return self._with_classes(None)
@@ -81,18 +139,16 @@ class Study:
         )
 
     @property
+    def has_ordered_classes(self) -> bool:
+        """Whether the order of the classes is the user's, and not just that of the alphabet."""
+        is_stated = self.classes_given or self.declared_classes is not None
+        return is_stated or self.classes is None or self.classes.dtype.kind not in "UST"
+
+    @property
     def class_notes(self) -> tuple[str, ...]:
         return () if self.classes is None else (f"Rows by class: {self.census.every}.",)
 
     def warnings(self) -> Iterator[str]:
-        if (layout := self.features.layout) and len(self.rows.x) > MANY_VALUES:
-            given = layout.unpack(self.rows.x)
-            for name in (field.name for field in layout.fields if field.needed):
-                if np.array_equal(given[name], self.rows.y):
-                    yield (
-                        f"x[{name!r}] equals the labels, and this prior reads it, so the bound is "
-                        "for classifiers that are told the answer. Leave it out of x."
-                    )
         if self.classes is None:
             return
         if self.test is not None and (num_unknown := (self.test.index < 0).sum()):
@@ -105,18 +161,27 @@ class Study:
                 "Some classes have only a row or two, or only rows at the table's ends: "
                 f"{self.census.doubtful}. Delete any row that is a total or a header, and mend a "
                 "misspelt label. The classes are part of the prior but were read from these rows, "
-                "so the bound assumes that another sample would show the same ones; in Python, "
-                "list every possible label in classes=."
+                "so the bound assumes that another sample would show the same ones. List every "
+                "possible label in classes= to lift that."
             )
 
     def _with_classes(self, classes: np.ndarray | None) -> "Study":
-        """The same numeric labels, read as other classes or as real values."""
+        """The same labels, read as other classes or as real values."""
+        before = self.classes
+        assert before is not None
+        is_numeric = before.dtype.kind in "iuf"
 
         def relabel(rows: Any) -> Any:
-            return rows and _label(rows.x, rows.y, classes)
+            if rows is None or is_numeric:
+                return rows and _label(rows.x, rows.y, classes)
+            assert classes is not None
+            index = np.where(rows.index < 0, -1, positions(before, classes)[rows.index])
+            return Rows(rows.x, index, index)
 
-        parts = {name: relabel(getattr(self, name)) for name in ("rows", "prior_rows", "test")}
-        unknown = self.test and _unknown_label(self.test.y, classes)
+        parts = {name: relabel(getattr(self, name)) for name in ("rows", "aside", "test")}
+        unknown = self.unknown_label
+        if is_numeric:
+            unknown = self.test and _unknown_label(self.test.y, classes)
         return dataclasses.replace(self, classes=classes, unknown_label=unknown, **parts)
 
 
@@ -133,7 +198,12 @@ def _label(x: np.ndarray, labels: np.ndarray, classes: np.ndarray | None) -> Row
     return Rows(x, labels if numeric else index, index)
 
 
-def _find_classes(labels: np.ndarray, classes: Any, has_loss: bool) -> np.ndarray | None:
+def _find_classes(
+    labels: np.ndarray, classes: Any, declared: np.ndarray | None, has_loss: bool
+) -> np.ndarray | None:
+    if declared is not None:
+        seen = declared[np.unique(positions(labels, declared))]
+        classes = seen if len(seen) > 1 else declared
     num_values = len(np.unique(labels))
     if classes is None and num_values > 2:
         is_float = labels.dtype.kind == "f"
@@ -203,47 +273,91 @@ def _test_rows(test: Any, features: Features, classes: np.ndarray | None) -> Row
     return rows
 
 
+def _check_leaks(given: Rows, names: Sequence[str], options: Options) -> None:
+    """Of all the training rows, whose inputs are an array or a DataFrame."""
+    if not options.allow_target_in_x:
+        leaks.check_target(given.x, given.y, given.index, names)
+    # A DataFrame is scaled afresh on the rows set aside, which cancels any earlier scaling.
+    if not (options.withholds_bound or isinstance(given.x, pd.DataFrame)):
+        leaks.check_scaling(given.x, names)
+
+
+def _check_counters(x: pd.DataFrame, encoder: Encoder, rows: np.ndarray, study: Study) -> None:
+    """``rows`` are the places in ``x`` of the certified ones."""
+    labels = study.rows.y > np.median(study.rows.y) if study.classes is None else study.rows.index
+    # Copies that lie side by side would pass for labels that come in runs.
+    counted = slice(None) if study.distinct.certified is None else study.distinct.certified
+    for name, cells in x.items():
+        if encoder.has_dropped_counter(str(name)):
+            values = pd.to_numeric(cells.iloc[rows], errors="coerce").to_numpy(np.float64)
+            check_counter(str(name), values[counted], labels[counted])
+
+
 def make_study(
-    x: Any, y: Any, test: Any, classes: Any, options: Options, subset: np.ndarray | None = None
+    x: Any,
+    y: Any,
+    test: Any,
+    classes: Any,
+    options: Options,
+    subset: np.ndarray | None = None,
+    *,
+    test_is_split: bool = False,
 ) -> Study:
     """With ``subset``, of those rows alone, but with the classes of all."""
     x = as_pandas(x)
-    prior_fraction, is_table = options.prior_fraction, isinstance(x, pd.DataFrame)
+    is_table = isinstance(x, pd.DataFrame)
     layout = Layout.of(x) if is_named(x) else None
     x, labels = x if is_table else layout.pack(x) if layout else check_inputs(x), check_labels(y)
     check_lengths(x, labels)
-    known = _find_classes(labels, classes, options.loss is not None)
+    declared = declared_order(y) if classes is None else None
+    known = _find_classes(labels, classes, declared, options.loss is not None)
     places = pd.RangeIndex(len(labels), name="row")
     census = Census() if known is None else count_classes(labels, known, places)
+    numbers = np.arange(len(labels)) if subset is None else subset
     if subset is not None:
         x, labels = take_rows(x, subset), labels[subset]
-    aside, certified = split_rows(len(x), prior_fraction, is_table, options.seed)
-    size = len(aside)
+    share = options.prior_fraction or options.aside_fraction
+    aside, certified = split_rows(len(x), share, is_table, options.seed)
 
     notes = []
-    if size:
-        jobs = ["fit scales and categories"] * is_table + ["learn the prior"] * (prior_fraction > 0)
-        notes.append(_split_note(size, len(certified), jobs))
-    encoder = fit_encoder(x.iloc[aside]).for_rows(len(x)) if is_table else None
+    if len(aside):
+        jobs = {
+            "fit preprocess": options.aside_fraction > 0,
+            "fit scales and categories": is_table,
+            "learn the prior": options.prior_fraction > 0,
+        }
+        notes.append(_split_note(len(aside), len(certified), [job for job in jobs if jobs[job]]))
+    encoder = fit_encoder(x.iloc[aside], numbers[aside]).for_rows(len(x)) if is_table else None
     notes += encoder.notes if encoder else ()
+    if encoder:
+        kept = {column.name for column in encoder.columns}
+        read = x.loc[:, [str(name) in kept for name in x.columns]]
+        _check_leaks(_label(read, labels, known), (), options)
+    elif not layout:
+        _check_leaks(_label(x, labels, known), (), options)
 
     def part(rows: np.ndarray) -> Rows:
         """Each is encoded by itself, so that a large matrix is held only once."""
-        inputs = encoder.transform(x, rows) if encoder else x[rows] if size else x
+        inputs = encoder.transform(x, rows) if encoder else x[rows] if len(aside) else x
         return _label(inputs, labels[rows], known)
 
-    rows, reference = part(certified), part(aside) if size else None
+    rows = part(certified)
     features = Features(rows.x.shape[1:], encoder, layout)
-    return Study(
-        rows,
-        certified if subset is None else subset[certified],
-        reference if prior_fraction > 0 else None,
-        None if test is None else _test_rows(test, features, known),
-        known,
-        classes is not None,
-        features,
-        tuple(notes),
-        census,
-        None if test is None else _unknown_label(check_labels(test[1]), known),
-        reference and reference.x,
-    )
+    study = Study(
+        rows=rows,
+        row_numbers=numbers[certified],
+        aside=part(aside) if len(aside) else None,
+        aside_numbers=numbers[aside],
+        test=None if test is None else _test_rows(test, features, known),
+        classes=known,
+        classes_given=classes is not None,
+        declared_classes=declared,
+        features=features,
+        notes=tuple(notes),
+        census=census,
+        unknown_label=None if test is None else _unknown_label(check_labels(test[1]), known),
+        test_is_split=test_is_split,
+    ).screened(options)
+    if encoder:
+        _check_counters(x, encoder, certified, study)
+    return study

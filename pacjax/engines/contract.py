@@ -100,7 +100,7 @@ class Plan(NamedTuple):
     @property
     def warnings(self) -> tuple[str, ...]:
         return (
-            f"Poor mixing: the runs have too few {self.lacks}, so log_mass is likely too low, by "
+            f"Poor mixing: the runs have too few {self.lacks}, so ln Z is likely too low, by "
             f"more than its error, and the bound loose. Raise effort. {RETRY}",
         ) * bool(self.lacks)
 
@@ -189,4 +189,7 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def pilot(self, goal: Goal) -> Candidate | None:
-        """None leaves this goal to the engines further down. It must not draw on `RUNS`."""
+        """None leaves this goal to the engines further down. It must not draw on `RUNS`.
+
+        The rows may decide that, so an engine that is left a goal must keep the very same prior.
+        """

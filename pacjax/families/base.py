@@ -5,10 +5,14 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from pacjax.data.arrays import Arrays, Rows
+from pacjax.data.arrays import Arrays, RowName, Rows
 from pacjax.data.named import Layout
 from pacjax.data.options import Options
 from pacjax.data.study import Study
+
+ALL = slice(None)
+# A prior that is given to `load` must give this many draws their saved values.
+NUM_RESTORED_DRAWS = 64
 
 
 class Evaluation(NamedTuple):
@@ -26,11 +30,19 @@ class Evaluation(NamedTuple):
 class Classifiers(Protocol):
     """What an engine's particles stand for."""
 
-    def evaluate(self, particles: np.ndarray, rows: Rows, *, trained: bool = False) -> Evaluation:
-        """Losses on ``rows``; ``trained`` says that these are the certified rows."""
+    def evaluate(
+        self, particles: np.ndarray, rows: Rows, *, trained: bool = False, among: Any = ALL
+    ) -> Evaluation:
+        """Losses on ``rows``, or ``among`` these places. ``trained`` rows are the certified."""
+
+    def check_indices(self, x: np.ndarray, name: RowName) -> None:
+        """Refuse a row that makes the prior look outside one of its tables."""
 
     def vote(self, particles: np.ndarray, shares: np.ndarray, x: np.ndarray) -> np.ndarray:
-        """(rows, classes): the share of the ensemble that picks each class."""
+        """(rows, classes): the share of the ensemble that picks each class.
+
+        A row to which every draw gives NaN scores gets NaN.
+        """
 
     def mean_scores(self, particles: np.ndarray, shares: np.ndarray, x: np.ndarray) -> np.ndarray:
         """The ensemble's mean score for each row."""
@@ -64,6 +76,8 @@ class Annotation(NamedTuple):
     """Of every particle: the deterministic sites."""
     axes: dict[tuple[str, int], Axis]
     """By site, and the axis's place in one draw."""
+    of_rows: tuple[str, ...] = ()
+    """The deterministic sites that depend on the rows, and so are never saved."""
 
 
 class State(NamedTuple):
@@ -75,6 +89,16 @@ class State(NamedTuple):
     arrays: Arrays
     layout: Layout | None = None
     """Of the dict that the model took, if it took one."""
+
+
+class Held(NamedTuple):
+    """What a file holds of a prior and its draws."""
+
+    state: State
+    particles: np.ndarray
+    counts: np.ndarray
+    sites: Arrays
+    """Of every particle."""
 
 
 class Family(Protocol):
@@ -118,11 +142,42 @@ class Family(Protocol):
 
     def annotate(self, particles: np.ndarray, sites: Arrays, study: Study) -> Annotation: ...
 
-    def state(self, particles: np.ndarray, counts: np.ndarray, x: np.ndarray) -> State: ...
+    def probe(self) -> np.ndarray:
+        """Values of the prior at made-up rows, by which to know it again."""
+
+    def state(self, particles: np.ndarray, counts: np.ndarray) -> State: ...
 
     @staticmethod
-    def restore(state: State, prior: Any, particles: np.ndarray, sites: Arrays) -> Classifiers:
-        """``prior`` is None for a ready one. It must give ``particles`` their saved ``sites``."""
+    def restore(held: Held, prior: Any) -> Classifiers:
+        """``prior`` is None for a ready one. It must give the particles their saved sites."""
+
+    @staticmethod
+    def without_spare_rows(held: Held, classifiers: Any, is_old: bool) -> Held:
+        """With no value of the rows that prediction does not need.
+
+        ``is_old`` says that it comes from a file of format 1 to 3, whose probes were real rows.
+        Those are replaced, if there are ``classifiers`` to read.
+        """
+
+    @staticmethod
+    def without_rows(held: Held) -> Held | None:
+        """With no value of the rows at all, and so unable to predict; None if it holds none."""
+
+
+def no_scores(row_name: str, num_rows: int) -> ValueError:
+    return ValueError(
+        f"The model gives non-finite scores (NaN) for {row_name} ({num_rows:,} such rows), so "
+        "it has no answer there. Look for a sqrt, log or division that the row takes out of its "
+        "domain; or rescale the row, if it is huge."
+    )
+
+
+def check_answered(answers: np.ndarray) -> np.ndarray:
+    """Votes or scores for new rows, unless some row has only NaN for an answer."""
+    is_nan = np.isnan(answers).reshape(len(answers), -1).any(axis=1)
+    if is_nan.any():
+        raise no_scores(f"row {is_nan.argmax()} of x", int(is_nan.sum()))
+    return answers
 
 
 def mismatch(how: str) -> ValueError:

@@ -16,6 +16,7 @@ from pacjax import devices
 from pacjax.data.arrays import Rows, padded_size
 from pacjax.data.study import Study
 from pacjax.families.losses import Loss
+from pacjax.tracing.indices import first_outside, outside_error
 
 NUM_CHECKED = 4
 # Rounding may move a score by this share of √eps of the scores' spread, and by that many floats.
@@ -65,7 +66,15 @@ class LossGuard(NamedTuple):
                 f"{study.unknown_label}, which is not one of the classes {study.classes.tolist()}, "
                 "so loss has no value for it. List every label in classes, or drop those rows."
             )
-        return cls(function, Loss.of(function, score_shape, study.rows))
+        loss = Loss.of(function, score_shape, study.rows)
+        dtype = loss.working.inputs[0].dtype
+        scores = np.zeros(score_shape, dtype)
+        for rows, name in study.named_parts():
+            if (
+                row := first_outside(loss.working, (scores,), loss.labels(rows, dtype))
+            ) is not None:
+                raise outside_error(f"the label of {name(row)}", "loss")
+        return cls(function, loss)
 
     def check_rows(self, scores: np.ndarray, rows: Rows) -> None:
         """Before any run counts, the frozen loss against the user's, row by row."""

@@ -2,10 +2,7 @@
 
 from typing import Any
 
-import numpy as np
-
-from pacjax.data.arrays import Arrays
-from pacjax.families.base import Classifiers, Family, State, mismatch
+from pacjax.families.base import Classifiers, Family, Held, mismatch
 from pacjax.families.model.family import ModelFamily
 from pacjax.families.process.family import ProcessFamily
 from pacjax.families.process.induced_family import InducedFamily
@@ -20,11 +17,15 @@ def family_of(prior: Any) -> type[Family]:
     raise TypeError(f"prior must be a NumPyro model or come from pacjax.priors, but is {prior!r}.")
 
 
-def restore(state: State, prior: Any, particles: np.ndarray, sites: Arrays) -> Classifiers | None:
+def family_of_kind(kind: str) -> type[Family]:
+    return next(family for family in FAMILIES if family.kind == kind)
+
+
+def restore(held: Held, prior: Any) -> Classifiers | None:
     """None if it takes the user's own prior, and ``prior`` is None."""
-    family = next(family for family in FAMILIES if family.kind == state.kind)
+    family = family_of_kind(held.state.kind)
     if prior is not None and not family.takes(prior):
         raise mismatch(f"the saved one is a {family.noun}")
-    if prior is None and state.ready is None:
+    if prior is None and held.state.ready is None:
         return None
-    return family.restore(state, prior, particles, sites)
+    return family.restore(held, prior)

@@ -7,8 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pacjax.bounds.checks import open_unit
-from pacjax.data.arrays import check_inputs, check_lengths
+from pacjax.data import leaks
+from pacjax.data.arrays import Rows, check_inputs, check_lengths
+from pacjax.data.equal_rows import digest, row_keys
 from pacjax.data.labels import encode_labels
+from pacjax.data.repeats import check_repeats, describe_certified, distinct_rows
 from pacjax.luckiness._compression import compression_bound
 from pacjax.luckiness._fit import compression_size, fit_hard_margin, fit_soft_margin
 from pacjax.luckiness._margin import cap_bound, fat_shattering_bound, gaussian_bound
@@ -27,6 +30,21 @@ _NOT_VERIFIED = (
 )
 
 
+def _bounds(space: Space, margins: np.ndarray, size: int | None, delta: float) -> dict[str, float]:
+    """Those that apply, each at ``delta``, if the rows with these margins are the sample."""
+    least, m = float(margins.min()), len(margins)
+    found = {}
+    if size is not None:
+        found["support_vectors"] = compression_bound(min(size, m), m, delta)
+        found["span"] = compression_bound(max(min(size, m), space.rank + 1), m, delta)
+    if least > 0 and space.dimension is not None:
+        found["cap"] = cap_bound(least, space.dimension, m, delta)
+    found["gaussian"] = gaussian_bound(margins, delta)
+    if least > 0:
+        found["fat_shattering"] = fat_shattering_bound(least, m, delta)
+    return found
+
+
 def analyze(
     x: ArrayLike,
     y: ArrayLike,
@@ -35,6 +53,8 @@ def analyze(
     intercept: bool = False,
     kernel: Kernel | None = None,
     classes: Sequence[Any] | None = None,
+    repeats: str = "auto",
+    allow_target_in_x: bool = False,
 ) -> Luckiness:
     """Fit the maximum-margin hyperplane through the origin, and bound its true loss by its luck.
 
@@ -50,6 +70,8 @@ def analyze(
         kernel: ``kernel(a, b)``, the float64 matrix of a positive semi-definite function of two
             rows. Like ``intercept`` and any scaling of ``x``, fix it before seeing the sample.
         classes: The two labels, the one with positive scores last; sorted by default.
+        repeats: As in `pacjax.analyze`.
+        allow_target_in_x: Likewise.
 
     >>> import numpy as np
     >>> x = np.random.default_rng(0).normal(size=(500, 2))
@@ -57,7 +79,7 @@ def analyze(
     >>> result.num_support_vectors, round(result.bound, 3), result.predict([[2, 1]]).tolist()
     (2, 0.024, ['right'])
     """
-    delta = open_unit("delta", delta)
+    delta, repeats = open_unit("delta", delta), check_repeats(repeats)
     if not isinstance(intercept, bool | np.bool_):
         raise TypeError(f"intercept must be True or False, but is {intercept!r}.")
     if kernel is not None and not callable(kernel):
@@ -73,6 +95,10 @@ def analyze(
             f"A hyperplane separates two classes, but there are {len(labels)}. Group them into "
             "two, or use pacjax.analyze."
         )
+    if not allow_target_in_x:
+        leaks.check_target(rows, index, index)
+    leaks.check_scaling(rows)
+    distinct = distinct_rows(Rows(rows, index, index)) if repeats == "auto" else None
     signs, m = 2.0 * index - 1, len(rows)
     space: Space = (
         LinearSpace(rows, signs, intercept)
@@ -91,16 +117,13 @@ def analyze(
     least = float(margins.min())
     size = None if fit is None else compression_size(space, fit)
 
-    bounds, warnings = {}, []
-    if size is not None:
-        bounds["support_vectors"] = compression_bound(size, m, share)
-        bounds["span"] = compression_bound(max(size, space.rank + 1), m, share)
-    if least > 0 and space.dimension is not None:
-        bounds["cap"] = cap_bound(least, space.dimension, m, share)
-    bounds["gaussian"] = gaussian_bound(margins, share)
-    bound = min(bounds.values())
-    if least > 0:
-        bounds["fat_shattering"] = fat_shattering_bound(least, m, share)
+    bounds, warnings = _bounds(space, margins, size, share), []
+    if distinct is not None:
+        # Copies change neither the maximum-margin hyperplane nor its least margin.
+        once = _bounds(space, margins[distinct], size, share)
+        bounds = {name: max(value, once.get(name, 1.0)) for name, value in bounds.items()}
+        warnings.append(describe_certified(len(distinct), m, False))
+    bound = min(value for name, value in bounds.items() if name != "fat_shattering")
     if fit is None:
         remedy = "A kernel" if kernel is None else "Another kernel"
         remedy += "" if intercept else " or intercept=True"
@@ -127,4 +150,5 @@ def analyze(
         warnings=tuple(warnings),
         _hyperplane=hyperplane,
         _row_shape=rows.shape[1:],
+        _rows_digest=digest(row_keys(rows)),
     )

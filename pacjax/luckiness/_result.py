@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pacjax.data.arrays import check_inputs
+from pacjax.data.training import Training, announce
 from pacjax.luckiness._space import Hyperplane
 
 _NOTES = {"span": "same event as support_vectors", "fat_shattering": "for comparison only"}
@@ -51,6 +52,7 @@ class Luckiness:
     warnings: tuple[str, ...]
     _hyperplane: Hyperplane
     _row_shape: tuple[int, ...]
+    _rows_digest: str
 
     @property
     def weights(self) -> np.ndarray | None:
@@ -73,6 +75,7 @@ class Luckiness:
                 f"Each row of x must have shape {self._row_shape}, as in training, "
                 f"but has {rows.shape[1:]}."
             )
+        announce(lambda: Training(self._rows_digest), rows)
         return self._hyperplane.scores(rows)
 
     def predict(self, x: ArrayLike) -> np.ndarray:

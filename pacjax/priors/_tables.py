@@ -100,7 +100,12 @@ class Sparse(_Explicit):
         return f"{len(self.columns)} of the {self.reference.shape[1]} features"
 
     def keeping(self, features: list[int]) -> Self:
-        return dataclasses.replace(self, columns=tuple(int(j) - 1 for j in features))
+        assert self.reference is not None
+        columns = tuple(int(j) - 1 for j in features)
+        # The reference is saved, and must not hold cells of columns that are never read.
+        is_kept = np.isin(np.arange(self.reference.shape[1]), columns)
+        reference = np.where(is_kept, self.reference, 0.0)
+        return dataclasses.replace(self, columns=columns, reference=reference)
 
     def features(self, x: np.ndarray) -> np.ndarray:
         if self.columns is None or self.reference is None:

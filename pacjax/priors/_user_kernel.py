@@ -157,6 +157,18 @@ class UserKernel(Kernel):
             )
         return noise
 
+    def on_one_row(self, params: Params, features: np.ndarray) -> Program | None:
+        with devices.host_float64():
+            form = self._form(features)
+            if not form.traceable:
+                return None
+
+            def variance(row: Array) -> Array:
+                rows = row[None] if form.batched else row
+                return jnp.reshape(self._apply(params, rows, rows), ())
+
+            return Program.of(variance, np.ones_like(features[0]))
+
     def on_host(self, params: Params, features: np.ndarray) -> OnHost:
         params = {name: value for name, (value, _) in self.learnable(params, features).items()}
         size, probe, program = self.tile_size, _probe(features), None

@@ -9,6 +9,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpyro.distributions import constraints
 
+from pacjax.tracing.program import Program
+
 Params = dict[str, Any]
 
 
@@ -50,6 +52,10 @@ class Kernel:
     def plainly(self, params: Params, features: np.ndarray) -> np.ndarray:
         """These rows' covariances by one direct call, to check the rest against."""
         return self.matrix(np, params, features, features)
+
+    def on_one_row(self, params: Params, features: np.ndarray) -> Program | None:
+        """A user's kernel as the variance of a single row, frozen, if JAX can trace it."""
+        return None
 
     def referred_to(self, x: np.ndarray) -> "Kernel":
         """With its scales taken from these rows, which are not certified."""

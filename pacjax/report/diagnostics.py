@@ -66,8 +66,9 @@ def check_spread(run_log_masses: np.ndarray) -> list[str]:
         lead = f", and one run dominates with {share:.0%} of the weight"
         lead = lead if share > _MAX_RUN_SHARE else ""
         found.append(
-            f"Poor mixing: the runs' ln Z have a spread of {spread:.1f} nats{lead}, so log_mass is "
-            f"likely too low. {_REMEDY}; a new analysis with more effort gains more. {RETRY}"
+            f"Poor mixing: the runs' ln Z have a spread of {spread:.1f} nats{lead}, so their "
+            f"mean is likely too low. {_REMEDY}; a new analysis with more effort gains more. "
+            f"{RETRY}"
         )
     return found
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pacjax.certificate.baselines import Baselines
-from pacjax.certificate.record import Record, estimates_mass
+from pacjax.certificate.record import Record
 
 
 def _convert(value: Any) -> Any:
@@ -29,8 +29,7 @@ def result_data(record: Record) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(Record)]
     given = {name: getattr(record, name) for name in [*names, "num_runs"]}
     by_class = record.class_bounds and {str(name): b for name, b in record.class_bounds.items()}
-    data = _plain(given | {"class_bounds": by_class})
-    return data if estimates_mass(record) else data | {"log_mass": None, "log_mass_se": None}
+    return _plain(given | {"class_bounds": by_class})
 
 
 def comparison_data(

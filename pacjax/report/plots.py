@@ -132,8 +132,8 @@ def path(record: Record, draws: Draws, ax: "Axes | None") -> "Axes":
     lines = ax.plot(np.where(np.isfinite(paths), paths, np.nan).T, color=_BLUE, alpha=0.6, lw=1)
     num_dead = int(np.isneginf(record.run_log_masses).sum())
     lines[0].set_label(f"{record.num_runs} runs" + f", {num_dead} of them dead" * bool(num_dead))
-    label = f"estimate {record.log_mass:.2f} ± {two_figures(record.log_mass_se)}"
-    ax.axhline(record.log_mass, color=_RED, linestyle="--", label=label)
+    label = f"estimate {record.log_normalizer:.2f} ± {two_figures(record.log_normalizer_se)}"
+    ax.axhline(record.log_normalizer, color=_RED, linestyle="--", label=label)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.legend()
     return ax

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from pacjax.certificate.baselines import COMMONEST, HOLDOUT
-from pacjax.certificate.record import Record, estimates_mass
+from pacjax.certificate.record import Record
 from pacjax.engines.contract import Target
 
 DIAGNOSTICS_TITLE = "Diagnostics (ArviZ, on the certified draws)"
@@ -50,10 +50,13 @@ def headline(record: Record) -> str:
 
 def scope(record: Record) -> str:
     what = "loss" if record.settings["custom_loss"] else "error"
+    distinct = (
+        "" if record.num_distinct is None else f", or the {record.num_distinct:,} distinct ones,"
+    )
     return (
         f"It covers the average {what} of the {record.num_draws:,} draws in this result, however "
-        f"they mixed, if the {record.num_certified:,} certified rows are independent draws from "
-        "the data's distribution and the prior was fixed without them."
+        f"they mixed, if the {record.num_certified:,} certified rows{distinct} are independent "
+        "draws from the data's distribution and the prior was fixed without them."
     )
 
 
@@ -105,11 +108,11 @@ def facts(record: Record, kind: str) -> list[tuple[str, str]]:
         ("training loss", f"{record.train_loss:.4f}"),
         ("target", _conditioning(record, kind)),
     ]
-    if estimates_mass(record):
+    if not math.isnan(record.log_normalizer):
         name = "ln Z" if record.whole_set_bound is None else "ln P(U)"
         each = " ".join(f"{value:.2f}" for value in record.run_log_masses[:16])
         lines += [
-            (name, f"{record.log_mass:.2f} +/- {two_figures(record.log_mass_se)}"),
+            (name, f"{record.log_normalizer:.2f} +/- {two_figures(record.log_normalizer_se)}"),
             (f"ln Z of {record.num_runs} runs", each + " ..." * (record.num_runs > 16)),
         ]
     used = next(iter(record.bounds))
@@ -149,7 +152,12 @@ def single_report(
 
 
 def trained_report(
-    bound: float, delta: float, num_errors: int, num_rows: int, baseline: float
+    bound: float,
+    delta: float,
+    num_errors: int,
+    num_rows: int,
+    baseline: float,
+    num_distinct: int | None,
 ) -> str:
     words = (
         f"It made {num_errors:,} errors on {num_rows:,} rows; always answering the commonest class "
@@ -157,6 +165,12 @@ def trained_report(
         "The bound holds if they are independent draws from the data's distribution, and played no "
         "part in training or choosing the model."
     )
+    if num_distinct is not None:
+        words += (
+            f" Only {num_distinct:,} of them are distinct and new, so the bound is the larger of "
+            "that from all and that from those. If equal rows are independent draws, pass "
+            'repeats="independent".'
+        )
     return f"Certificate: {_claim(bound, delta)}\n{wrap(words)}"
 
 
@@ -183,7 +197,7 @@ def _cells(table: pd.DataFrame, kinds: list[str]) -> pd.DataFrame:
     }
     if done["log_mass"].notna().any():
         masses = done[["log_mass", "log_mass_se"]].to_numpy()
-        shown["ln Z"] = ["" if math.isnan(v) else f"{v:.1f} +/- {e:.1f}" for v, e in masses]
+        shown["ln P(U)"] = ["" if math.isnan(v) else f"{v:.1f} +/- {e:.1f}" for v, e in masses]
     shown["KL"] = done["kl"].map("{:.1f}".format)
     shown["KL/row"] = done["kl_per_row"].map("{:.3f}".format)
     shown["train"] = done["train_loss"].map("{:.3f}".format)
@@ -202,9 +216,15 @@ def _remarks(table: pd.DataFrame, results: Mapping[Any, Record]) -> list[str]:
         remarks.insert(0, f"Always answering the commonest class errs on {span} of the rows.")
     remarks += [f"{name} failed. {why}" for name, why in table["error"].items() if why]
     remarks += [f"A plain hold-out is {_ASK_FOR_HOLDOUT}."] * bool(results)
-    remarks += [f"{name}: {w}" for name, result in results.items() for w in result.warnings]
-    notes = [result.notes for result in results.values()]
-    return remarks + [note for note in next(iter(notes), ()) if all(note in n for n in notes)]
+    warnings = [result.warnings for result in results.values()]
+    shared = _common(warnings) if len(results) > 1 else []
+    remarks += shared
+    remarks += [f"{n}: {w}" for n, r in results.items() for w in r.warnings if w not in shared]
+    return remarks + _common([result.notes for result in results.values()])
+
+
+def _common(lists: list[tuple[str, ...]]) -> list[str]:
+    return [words for words in next(iter(lists), ()) if all(words in each for each in lists)]
 
 
 def comparison_report(headline: str, cells: pd.DataFrame, remarks: list[str]) -> str:

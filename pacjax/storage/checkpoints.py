@@ -15,8 +15,9 @@ from pacjax.data.arrays import Rows, as_working, fingerprint
 from pacjax.data.options import Options
 from pacjax.data.study import Study
 from pacjax.storage import comparisons, netcdf
-from pacjax.storage.comparisons import Provenance
+from pacjax.storage.comparisons import Provenance, SavedComparison
 from pacjax.storage.files import PathLike, check_writable
+from pacjax.tracing.internals import present_arrays
 
 # A loss is read at this many scores, of sizes between these powers of ten.
 _NUM_SCORES, _POWERS = 4096, (-3, 3)
@@ -27,15 +28,24 @@ _SLACK, _MOST_FLIPPED = 1e-4, 1e-3
 _WORDS = {"names": "set of names", "data": "data set", "test": "test set"}
 
 
-def _loss_values(options: Options, study: Study) -> np.ndarray:
+def _stand_in_labels(study: Study) -> np.ndarray:
+    """The loss's values are saved, and at the rows' own labels they would give those away."""
+    y = study.rows.y
+    if study.classes is not None:
+        return np.unique(y)
+    return np.linspace(y.mean() - y.std(), y.mean() + y.std(), _NUM_STEPS).astype(y.dtype)
+
+
+def _loss_values(options: Options, study: Study, labels: np.ndarray) -> np.ndarray:
     if options.loss is None:
         return np.zeros(0)
     rng, dtype, found = np.random.default_rng(0), devices.working_dtype(), [np.ones(_NUM_SCORES)]
-    y = rng.choice(study.rows.y, _NUM_SCORES)
+    y = rng.choice(labels, _NUM_SCORES)
     for shape in [()] + ([] if study.classes is None else [(len(study.classes),)]):
         scores = rng.normal(size=(*shape, _NUM_SCORES)) * 10 ** rng.uniform(*_POWERS, _NUM_SCORES)
         scores[..., ::2] += y[::2]
-        with contextlib.suppress(Exception):  # it is written for scores of the other shape
+        # It may be written for scores of the other shape.
+        with contextlib.suppress(Exception), present_arrays():
             values = options.loss(jnp.asarray(scores.T, dtype), jnp.asarray(as_working(y, dtype)))
             found.append(np.asarray(values, np.float64).reshape(_NUM_SCORES))
     return np.concatenate(found)
@@ -54,9 +64,9 @@ def _optimizer_steps(options: Options) -> np.ndarray:
 
 
 def provenance(names: Iterable[Any], study: Study, options: Options) -> Provenance:
-    aside = study.prior_rows
-    if aside is None and (x := study.reference) is not None:
-        aside = Rows(x, np.zeros(len(x)), np.zeros(len(x)))
+    aside = study.aside
+    if aside is not None and options.prior_fraction == 0:  # their labels shape nothing
+        aside = Rows(aside.x, np.zeros(len(aside.x)), np.zeros(len(aside.x)))
     encoder = study.features.encoder
     parts = [rows and fingerprint(rows) for rows in (study.rows, aside)]
     parts += [json.dumps([encoder and encoder.to_dict(), study.features.layout])]
@@ -71,9 +81,17 @@ def provenance(names: Iterable[Any], study: Study, options: Options) -> Provenan
         "data": hashlib.sha256(repr(parts).encode()).hexdigest(),
         "test": study.test and fingerprint(study.test),
         "precision": devices.working_dtype().name,
+        "repeats": options.repeats,
     }
-    probes = {"loss": _loss_values(options, study), "optimizer": _optimizer_steps(options)}
-    return Provenance(facts, probes)
+    loss = _loss_values(options, study, _stand_in_labels(study))
+    return Provenance(facts, {"loss": loss, "optimizer": _optimizer_steps(options)})
+
+
+def _as_in_format3(now: Provenance, study: Study, options: Options) -> Provenance:
+    """It took equal rows to be independent, and read the loss at the rows' own labels."""
+    has_copies = any(places is not None for places in study.distinct)
+    facts = now.facts | {"repeats": options.repeats if has_copies else None}
+    return Provenance(facts, now.probes | {"loss": _loss_values(options, study, study.rows.y)})
 
 
 def _differs(old: np.ndarray | None, new: np.ndarray) -> bool:
@@ -90,24 +108,27 @@ def refusal(path: PathLike, why: str) -> ValueError:
     )
 
 
-def finished(path: PathLike, now: Provenance) -> dict[str, bytes]:
-    """The files of the results that are done, by their spelled names."""
+def resumed(
+    path: PathLike, now: Provenance, study: Study, options: Options
+) -> SavedComparison | None:
+    """What the checkpoint holds, if there is one, once it is known to be of this very sweep."""
     if not devices.is_alone():
         raise ValueError(
             "checkpoint cannot be used with jax.distributed. Save each result instead."
         )
     check_writable(path)
     if not (file := Path(path).expanduser()).exists() or not file.stat().st_size:
-        return {}
+        return None
     document = netcdf.read(path)
     saved = comparisons.unpack(document, path) if comparisons.is_comparison(document) else None
     if saved is None or saved.made_from is None:
         raise refusal(path, "was written by save and not by checkpoint=")
     facts, probes = saved.made_from
+    now = now if "repeats" in facts else _as_in_format3(now, study, options)
     changed = [name for name, value in now.facts.items() if facts.get(name) != value]
     changed += [name for name, values in now.probes.items() if _differs(probes.get(name), values)]
     if changed:  # the first may be the cause of the others, as a seed is of the split
         name = changed[0]
         was = f" ({facts.get(name)!r:.200})" if name in facts.keys() - {"data", "test"} else ""
         raise refusal(path, f"was made with another {_WORDS.get(name, f'value of {name}')}{was}")
-    return dict(zip(comparisons.spell(saved.files), saved.files.values(), strict=True))
+    return saved

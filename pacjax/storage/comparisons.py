@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from pacjax.data.arrays import Arrays
-from pacjax.storage import format3, netcdf
-from pacjax.storage.files import PathLike, write_atomically
+from pacjax.storage import format3, format4, netcdf
+from pacjax.storage.files import PathLike
 from pacjax.storage.groups import make_group
 from pacjax.storage.versions import Document, conform
 
@@ -55,7 +55,7 @@ def prior_index(names: Iterable[Any]) -> pd.Index:
     return pd.Index(list(names), name="prior", tupleize_cols=False)
 
 
-def save(path: PathLike, saved: SavedComparison) -> None:
+def encode(saved: SavedComparison) -> bytes:
     table, files, delta, made_from = saved
     places = {name: place for place, name in enumerate(table.index)}
     header = table.to_dict("split") | {"names": spell(table.index), "delta": delta}
@@ -63,8 +63,7 @@ def save(path: PathLike, saved: SavedComparison) -> None:
     results = {str(places[n]): np.frombuffer(content, np.uint8) for n, content in files.items()}
     groups = {"pacjax_results": make_group(results)}
     groups["pacjax_probes"] = make_group(made_from.probes if made_from else {})
-    content = netcdf.encode({"comparison": conform(format3.COMPARISON, header)}, groups, {}, 3)
-    write_atomically(path, content)
+    return netcdf.encode({"comparison": conform(format3.COMPARISON, header)}, groups, {})
 
 
 def unpack(document: Document, source: PathLike) -> SavedComparison:
@@ -72,6 +71,7 @@ def unpack(document: Document, source: PathLike) -> SavedComparison:
         header, groups = conform(format3.COMPARISON, document[0]["comparison"]), document[1]
         names = [ast.literal_eval(name) for name in header["names"]]
         table = pd.DataFrame(header["data"], prior_index(names), header["columns"])
+        table = table if "log_normalizer" in table else format4.table_from_format3(table)
         files = {names[k]: groups["pacjax_results"][str(k)].tobytes() for k in header["finished"]}
     except (LookupError, TypeError, ValueError, SyntaxError) as error:
         raise netcdf.damaged(source, error) from error

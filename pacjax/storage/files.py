@@ -5,7 +5,7 @@ import errno
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -47,6 +47,16 @@ def check_writable(path: PathLike) -> None:
     """Raise the OSError that `write_atomically` would, as far as can be known in advance."""
     with _beside(path) as (_, partial):
         _create(partial).close()
+
+
+def check_replaceable(path: PathLike, is_ours: Callable[[Path], bool]) -> None:
+    """Raise if there is a file with something in it that ``is_ours`` does not know."""
+    file = Path(path).expanduser()
+    if file.is_file() and file.stat().st_size and not is_ours(file):
+        raise FileExistsError(
+            f"{path} exists, and is not a file that pacjax wrote, so it was left as it is. Choose "
+            "another name, or pass force=True to replace it."
+        )
 
 
 def write_atomically(path: PathLike, content: bytes) -> None:

@@ -20,7 +20,7 @@ HEADER = format1.HEADER | {
     "poor_mixing": bool,
 }
 
-# What a file of format 1 or 2 gets. A result that has no more is written in one of those.
+# What a file of format 1 or 2 gets.
 BLANK_RECORD = {
     "class_bounds": [],
     "baselines": {"commonest_class_error": None, "holdout_bound": None},

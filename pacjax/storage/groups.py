@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pacjax import __version__
-from pacjax.certificate.record import Draws, Record, estimates_mass
+from pacjax.certificate.record import Draws, Record
 from pacjax.data.arrays import Arrays
 from pacjax.families.base import Annotation, Axis
 
@@ -65,8 +65,8 @@ def arviz_groups(
         }
         return group.assign_coords(coords).assign_attrs(attrs)
 
-    figures = {name: getattr(record, name) for name in ("bound", "delta", "target", "log_mass")}
-    figures |= {} if estimates_mass(record) else {"log_mass": np.nan}
+    names = "bound", "delta", "target", "log_mass", "log_normalizer"
+    figures = {name: getattr(record, name) for name in names}
     posterior = by_chain(sites | annotation.derived, annotation.axes, **figures)
     return {"posterior": posterior, "sample_stats": by_chain(draws.stats)}
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pacjax.data.arrays import Arrays
-from pacjax.storage.files import PathLike
+from pacjax.storage.files import PathLike, check_replaceable, write_atomically
 from pacjax.storage.groups import make_group
 from pacjax.storage.versions import SCHEMAS, Document, upgrade
 
@@ -33,7 +33,7 @@ def _checksum(arrays: Iterable[np.ndarray]) -> np.ndarray:
     return np.frombuffer(digest.digest(), np.uint8)
 
 
-def encode(header: Any, groups: Mapping[str, Any], attrs: dict[str, Any], version: int) -> bytes:
+def encode(header: Any, groups: Mapping[str, Any], attrs: dict[str, Any]) -> bytes:
     """``header`` is JSON data, ``groups`` are Datasets, and ``attrs`` are for people."""
     import xarray  # slow to import
 
@@ -44,9 +44,35 @@ def encode(header: Any, groups: Mapping[str, Any], attrs: dict[str, Any], versio
     checksum = _checksum([text, *(_storable(values) for *_, values in contents)])
     nodes = {title: group.map(_storable, keep_attrs=True) for title, group in groups.items()}
     nodes["pacjax"] = make_group({"json": text, "sha256": checksum})
-    nodes["/"] = xarray.Dataset(attrs=attrs | {"pacjax_format": version})
+    nodes["/"] = xarray.Dataset(attrs=attrs | {"pacjax_format": max(SCHEMAS)})
     # Built in memory, since HDF5 does not recover from a full disk.
     return bytes(xarray.DataTree.from_dict(nodes).to_netcdf(engine="h5netcdf"))
+
+
+def is_ours(path: Path) -> bool:
+    """Whether a file is a result or a comparison, to which nobody has added anything."""
+    import h5py  # slow to import
+
+    try:
+        with h5py.File(path, "r") as file:
+            listed = json.loads(file["pacjax/json"][...].tobytes())["arrays"]
+            own = {(title, name) for title, name, _ in listed}
+            held = {
+                (title, name)
+                for title in file.keys() - {"pacjax"}
+                for name, array in file[title].items()
+                if not array.is_scale
+            }
+            return "pacjax_format" in file.attrs and held <= own
+    except Exception:  # HDF5 raises every kind on bad bytes
+        return False
+
+
+def write(path: PathLike, content: bytes, force: bool = False) -> None:
+    """It replaces only a file that pacjax wrote, unless it is to ``force`` its way."""
+    if not force:
+        check_replaceable(path, is_ours)
+    write_atomically(path, content)
 
 
 def _read_checked(file: Any) -> Document:

@@ -15,13 +15,14 @@ from pacjax.data.arrays import Arrays
 from pacjax.data.encoder import Encoder
 from pacjax.data.features import Features
 from pacjax.data.named import Field, Layout
-from pacjax.families.base import Annotation, Axis, State
-from pacjax.storage import format1, format3, netcdf
+from pacjax.families.base import Annotation, Axis, Held, State
+from pacjax.storage import format1, format4, netcdf
 from pacjax.storage.files import PathLike
 from pacjax.storage.groups import arviz_groups, make_group, safe_name
-from pacjax.storage.versions import SCHEMAS, Document, conform, oldest_for
+from pacjax.storage.versions import Document, conform
 
 _LIBRARIES = ("jax", "jaxlib", "numpyro", "numpy", "scipy", "optax", "arviz-stats")
+_ABOUT_ROWS = ("rows_digest", "predicts", "has_spare_rows")
 
 
 class Saved(NamedTuple):
@@ -35,6 +36,16 @@ class Saved(NamedTuple):
     """Of the libraries that made the result."""
     annotation: Annotation
     poor_mixing: bool
+    rows_digest: str
+    """Of all training inputs, in any order; empty if an older format did not record it."""
+    predicts: bool = True
+    """False once ``rows=False`` has taken out what prediction needs."""
+    has_spare_rows: bool = False
+    """Whether it comes from an older format, and may hold cells that nothing needs."""
+
+    @property
+    def held(self) -> Held:
+        return Held(self.state, self.draws.particles, self.draws.counts, self.sites)
 
 
 def library_versions() -> dict[str, str]:
@@ -89,7 +100,7 @@ def _unchained(draws: Draws) -> np.ndarray:
 
 
 def encode(saved: Saved) -> bytes:
-    record, draws, sites, features, (kind, ready, arrays, layout), versions, annotation, _ = saved
+    record, draws, sites, features, (kind, ready, arrays, layout), versions, annotation, *_ = saved
     encoder = features.encoder and features.encoder.to_dict()
     prior = {"kind": kind, "ready": ready, "row_shape": features.row_shape, "encoder": encoder}
     header: dict[str, Any] = {
@@ -101,6 +112,7 @@ def encode(saved: Saved) -> bytes:
     header |= {"sites": [*sites], "stats": [*draws.stats], "predictor_arrays": [*arrays]}
     header["event"] = draws.event._asdict()
     header |= {"derived": [*annotation.derived], "poor_mixing": saved.poor_mixing}
+    header |= {name: getattr(saved, name) for name in _ABOUT_ROWS}
     fields = features.layout.fields if features.layout else ()
     header |= {"fields": [field._asdict() for field in fields], "takes_dict": layout is not None}
     header["axes"] = [
@@ -119,8 +131,7 @@ def encode(saved: Saved) -> bytes:
         "data_fingerprint": record.settings["fingerprint"],
         "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
     }
-    version = oldest_for(conform(format3.HEADER, header))
-    return netcdf.encode(conform(SCHEMAS[version], header), groups, attrs, version)
+    return netcdf.encode(conform(format4.HEADER, header), groups, attrs)
 
 
 def _per_particle(names: list[str], chained: Arrays, others: Arrays, draws: Draws) -> Arrays:
@@ -143,13 +154,15 @@ def unpack(document: Document, source: PathLike) -> Saved:
         arrays |= {name: header[name] for name in ("max_log_ratio", "bound_se")}
         record, prior = _unpack_record(header["record"]), header["predictor"]
         kind = record.target.partition(":")[0]
-        draws = Draws(**arrays, stats={}, event=Event(**header["event"]), kind=kind)
+        event = Event(**header["event"])
+        draws = Draws(**arrays, stats={}, event=event, kind=kind, num_distinct=record.num_distinct)
         stats = _per_particle(
             header["stats"], groups["sample_stats"], groups["pacjax_other_stats"], draws
         )
+        # A group with no arrays is not listed.
+        posterior, others = groups.get("posterior", {}), groups.get("pacjax_other_sites", {})
         sites, derived = (
-            _per_particle(header[key], groups["posterior"], groups["pacjax_other_sites"], draws)
-            for key in ("sites", "derived")
+            _per_particle(header[key], posterior, others, draws) for key in ("sites", "derived")
         )
         axes = {(a["site"], a["place"]): Axis(a["name"], a["labels"]) for a in header["axes"]}
         fields = [
@@ -162,6 +175,8 @@ def unpack(document: Document, source: PathLike) -> Saved:
         features = Features(tuple(prior["row_shape"]), encoder, layout)
         state = State(prior["kind"], prior["ready"], own, layout if header["takes_dict"] else None)
         rest = header["versions"], Annotation(derived, axes), header["poor_mixing"]
-        return Saved(record, draws._replace(stats=stats), sites, features, state, *rest)
+        about_rows = {name: header[name] for name in _ABOUT_ROWS}
+        draws = draws._replace(stats=stats)
+        return Saved(record, draws, sites, features, state, *rest, **about_rows)
     except (LookupError, TypeError, ValueError) as error:
         raise netcdf.damaged(source, error) from error

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pacjax.data.arrays import Arrays
-from pacjax.storage import format1, format3
+from pacjax.storage import format1, format3, format4
 
 Document = tuple[dict[str, Any], dict[str, Arrays]]
 """A file's header, and the arrays of each group."""
@@ -16,20 +16,18 @@ def _with_blanks(document: Document) -> Document:
 
 
 # Format 2 adds a kind of predictor and a ready prior, and no field.
-SCHEMAS: dict[int, Any] = {1: format1.HEADER, 2: format1.HEADER, 3: format3.HEADER}
+SCHEMAS: dict[int, Any] = {
+    1: format1.HEADER,
+    2: format1.HEADER,
+    3: format3.HEADER,
+    4: format4.HEADER,
+}
 # From each format but the newest to the next.
 MIGRATIONS: dict[int, Callable[[Document], Document]] = {
     1: lambda document: document,
     2: _with_blanks,
+    3: lambda document: (format4.from_format3(document[0]), document[1]),
 }
-
-
-def oldest_for(header: dict[str, Any]) -> int:
-    """The format to write, so that an older pacjax opens whatever it can."""
-    if header != _with_blanks((header, {}))[0] or "later_rules" in header["predictor_arrays"]:
-        return 3
-    is_tree = "quantiles" in header["predictor_arrays"]
-    return 1 if header["predictor"]["kind"] in format1.KINDS and not is_tree else 2
 
 
 def conform(schema: Any, value: Any, name: str = "its header") -> Any:

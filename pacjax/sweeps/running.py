@@ -11,7 +11,6 @@ import pandas as pd
 from pacjax import devices
 from pacjax.analysis import analyze_study
 from pacjax.certificate.baselines import COMMONEST
-from pacjax.certificate.record import estimates_mass
 from pacjax.data.options import Options
 from pacjax.data.study import Study
 from pacjax.errors import CHEAPER
@@ -20,8 +19,9 @@ from pacjax.result import Result
 from pacjax.storage import comparisons
 
 _FIGURES = ["bound", "target", "log_mass", "log_mass_se", "kl", "train_loss", "test_loss"]
+_NORMALIZER = ["log_normalizer", "log_normalizer_se"]
 _COLUMNS = [*_FIGURES, "gap", "diagnostics", "seconds", "tied_with", "error"]
-_COLUMNS += ["kl_per_row", COMMONEST]
+_COLUMNS += ["kl_per_row", COMMONEST, *_NORMALIZER]
 _WORDS = {"target": "", "diagnostics": "failed", "tied_with": "", "error": ""}
 INTERRUPTED = "Interrupted before it was done."
 Failures = dict[Any, dict[str, Any]]
@@ -30,13 +30,17 @@ Failures = dict[Any, dict[str, Any]]
 def analyze_each(
     jobs: Mapping[Any, tuple[Any, Callable[[], Study]]],
     options: Options,
-    done: Mapping[Any, Result] | None = None,
-    keep: Callable[[dict[Any, Result], Failures], None] = lambda *_: None,
+    done: tuple[dict[Any, Result], Failures] | None = None,
+    keep: Callable[[Any, dict[Any, Result], Failures], None] = lambda *_: None,
 ) -> tuple[dict[Any, Result], Failures]:
-    """The results, with δ divided among all jobs, and a row for each job that has none."""
-    results = dict(done or {})
-    failed = {n: _WORDS | {"error": INTERRUPTED, "seconds": 0.0} for n in jobs if n not in results}
-    waiting = list(failed)
+    """The results, with δ divided among all jobs, and a row for each job that has none.
+
+    Jobs that are ``done`` are not run again. ``keep`` is called after each of the others.
+    """
+    results, settled = done or ({}, {})
+    waiting = [name for name in jobs if name not in results and name not in settled]
+    not_run = _WORDS | {"error": INTERRUPTED, "seconds": 0.0}
+    failed = {name: settled.get(name, not_run) for name in jobs if name not in results}
     with keeping():
         for place, name in enumerate(waiting):
             if results:
@@ -53,12 +57,12 @@ def analyze_each(
                 break
             except Exception as error:  # the user's own model may raise anything
                 why = f"{type(error).__name__}: {error}"
-                failed[name] |= {"error": why, "seconds": time.perf_counter() - began}
+                failed[name] = not_run | {"error": why, "seconds": time.perf_counter() - began}
             else:
                 del failed[name]
-                keep(results, failed)
-                if results[name]._interrupted:
-                    break
+            keep(name, results, failed)
+            if name in results and results[name]._interrupted:
+                break
     return results, failed
 
 
@@ -87,9 +91,7 @@ def _row(name: Any, results: dict[Any, Result]) -> dict[str, Any]:
         error = math.hypot(result._draws.bound_se, other._draws.bound_se)
         return other is not result and abs(other.bound - result.bound) <= 2 * error
 
-    figures = {figure: getattr(result, figure) for figure in _FIGURES}
-    if not estimates_mass(result):
-        figures |= {"log_mass": math.nan, "log_mass_se": math.nan}
+    figures = {figure: getattr(result, figure) for figure in _FIGURES + _NORMALIZER}
     return figures | {
         "test_loss": test_loss,
         "gap": result.bound - test_loss,

@@ -19,11 +19,15 @@ from pacjax.tracing._windows import POOLINGS
 _OPENERS = {"jit": "inline", "remat2": "inline", "cond": "cond", "while": "loop", "scan": "scan"}
 
 
-class _Replay:
+class Replay:
     """It opens the nested functions that ``opens`` picks. ``number`` may replace a literal."""
 
     def __init__(self, opens: Callable[[Any], bool], number: Callable[[Any], Any]) -> None:
         self._opens, self._number = opens, number
+
+    def open(self, equation: Any, *args: Any) -> list[Any]:
+        """Replay the functions inside an equation."""
+        return getattr(self, _OPENERS[equation.primitive.name])(equation, *args)
 
     def inline(self, equation: Any, *args: Any) -> list[Any]:
         return self.run(equation.params["jaxpr"], *args)
@@ -74,8 +78,7 @@ class _Replay:
             equation = internals.with_variables(equation, list(given))
             known |= {equation.invars[place]: value for place, value in given.items()}
             if self._opens(equation):
-                opener = getattr(self, _OPENERS[equation.primitive.name])
-                outputs = opener(equation, *map(read, equation.invars))
+                outputs = self.open(equation, *map(read, equation.invars))
             else:
                 function = internals.equation_function(equation, jaxpr)
                 outputs = function(*map(read, internals.operands(equation)))
@@ -101,7 +104,7 @@ def lifted(traced: Any, examples: list[Any]) -> Any:
     """Arrays under any other operation, such as a custom derivative, stay where they are."""
     if not any(map(_hides_constants, internals.body(traced).eqns)):
         return traced
-    replay = _Replay(_hides_constants, lambda _: None)
+    replay = Replay(_hides_constants, lambda _: None)
     return jax.make_jaxpr(functools.partial(replay.run, traced))(*examples)
 
 
@@ -119,7 +122,7 @@ def with_layers_in_view(jaxpr: Any) -> tuple[Any, list[Any]]:
     """
     if not any(map(_hides_a_layer, jaxpr.eqns)):
         return jaxpr, []
-    replay = functools.partial(_Replay(_hides_a_layer, lambda _: None).run, jaxpr)
+    replay = functools.partial(Replay(_hides_a_layer, lambda _: None).run, jaxpr)
     traced = jax.make_jaxpr(replay)(*(variable.aval for variable in jaxpr.invars))
     return internals.opened(traced), internals.constants(traced)
 
@@ -160,7 +163,7 @@ def without_numbers(jaxpr: Any) -> tuple[Any, list[np.ndarray]]:
                 return None
             return jax.lax.index_in_dim(args[place[0]], place[1], keepdims=False)
 
-        return _Replay(_hides_numbers, number).run(jaxpr, *args[len(vectors) :])
+        return Replay(_hides_numbers, number).run(jaxpr, *args[len(vectors) :])
 
     traced = jax.make_jaxpr(function)(*vectors, *(variable.aval for variable in jaxpr.invars))
     return internals.opened(traced), [*internals.constants(traced), *vectors]

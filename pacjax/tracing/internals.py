@@ -1,18 +1,21 @@
 """All that pacjax needs of JAX and NumPyro beyond their stable interfaces.
 
-tests/test_internals.py pins each use, and pyproject.toml caps both libraries at what it has run on.
+Tests pin each use, and pyproject.toml caps both libraries at what it has run on.
 """
 
+import contextlib
 import functools
 import inspect
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import compilation_cache
+from jax._src import compilation_cache, dtypes
 from jax.extend import core
+from jax.extend.core import primitives
 from jax.interpreters import partial_eval
 
 # XLA would split each small operation among threads, and hand some to a library that is slow to
@@ -23,6 +26,24 @@ _ONE_CORE = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,dot-merger",
     "xla_cpu_prefer_vector_width": 512,
 }
+# Operations of JAX's own that are pure, but that it exports from no public module.
+_UNLISTED = {
+    "debug_print",
+    "iota_2x32_shape",
+    "platform_index",
+    "random_clone",
+    "random_unwrap",
+    "random_wrap",
+    "reshard",
+    "unstack",
+    "geqrf",
+    "geqp3",
+}
+
+_remembered_value = dtypes.canonicalize_value
+# Blocks of `present_arrays` may overlap in several threads, and only the last may undo the change.
+_open_blocks: set[object] = set()
+_lock = threading.Lock()
 
 
 @functools.cache
@@ -45,6 +66,54 @@ def restart_disk_cache(drop: Callable[[str], None]) -> None:
 
     compilation_cache.get_executable_and_time = checked  # type: ignore[assignment]
     compilation_cache.reset_cache()
+
+
+@contextlib.contextmanager
+def present_arrays() -> Iterator[None]:
+    """In this block JAX reads each NumPy array as it is now.
+
+    JAX keeps the 32-bit copy of a 64-bit array for as long as any trace holds it, as a finished
+    NUTS run does, and would hand that copy out although the array has been edited since.
+    """
+    block = object()
+    with _lock:
+        _open_blocks.add(block)
+        dtypes.canonicalize_value = _present_value  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        with _lock:
+            _open_blocks.remove(block)
+            if not _open_blocks:
+                dtypes.canonicalize_value = _remembered_value
+
+
+def _present_value(value: Any) -> Any:
+    found = _remembered_value(value)
+    if isinstance(value, np.ndarray) and found.dtype != value.dtype:
+        with np.errstate(over="ignore"):
+            if not np.array_equal(found, value.astype(found.dtype), equal_nan=True):
+                return _remembered_value(value.copy())
+    return found
+
+
+@functools.cache
+def _pure_operations() -> set[Any]:
+    modules = jax.lax, jax.lax.linalg, primitives
+    listed = (value for module in modules for value in vars(module).values())
+    return {value for value in listed if isinstance(value, core.Primitive)}
+
+
+def is_pure(equation: Any) -> bool:
+    """Whether an operation is known to be a fixed function of its operands and parameters.
+
+    Callbacks, foreign code and other libraries' operations are not. Nor is whatever a later JAX
+    may add, until it is listed with JAX's own.
+    """
+    primitive = equation.primitive
+    if "callback" in primitive.name or "ffi" in primitive.name.split("_"):
+        return False
+    return primitive in _pure_operations() or primitive.name in _UNLISTED
 
 
 def is_masked(fn: Any) -> bool:

@@ -2,9 +2,8 @@
 
 import contextlib
 import dataclasses
-import gc
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -23,25 +22,31 @@ _trace_number, _numbers = jax.make_user_context(), itertools.count()
 _DIGEST_SIZE = 32
 
 
-def afresh() -> contextlib.AbstractContextManager[Any]:
-    """Trace with none of JAX's earlier traces, which hold the globals that they read back then."""
-    return _trace_number(next(_numbers))
+@contextlib.contextmanager
+def afresh() -> Iterator[None]:
+    """Trace with none of JAX's earlier traces, which hold the values that they read back then."""
+    with _trace_number(next(_numbers)), internals.present_arrays():
+        yield
 
 
-def uses_first(function: Callable[..., Any], *examples: Any) -> bool:
-    """Whether the first array among the arguments can reach an output."""
+def used_arguments(function: Callable[..., Any], *examples: Any) -> list[bool]:
+    """For each array among the arguments, whether it can reach an output."""
     with afresh():
         traced = jax.make_jaxpr(function)(*examples)
     jaxpr = internals.opened(traced)
     used = internals.pruned(jaxpr, [False] * len(jaxpr.invars))[1]
-    return used[len(internals.constants(traced))]
+    return used[len(internals.constants(traced)) :]
+
+
+def uses_first(function: Callable[..., Any], *examples: Any) -> bool:
+    """Whether the first array among the arguments can reach an output."""
+    return used_arguments(function, *examples)[0]
 
 
 def if_it_runs(trace: Callable[[], Any]) -> Any:
     """None if a user's function raises on inputs that it was not written for."""
     with contextlib.suppress(Exception):
         return trace()
-    gc.collect()  # while a failed trace lives, JAX overlooks edits to arrays that it read
     return None
 
 

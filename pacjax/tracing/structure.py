@@ -18,8 +18,6 @@ import numpy as np
 from pacjax.tracing import internals
 from pacjax.tracing.matrices import Matrix, weight_matrices
 
-# These run Python, or code that a trace does not show, each time that the function is called.
-_OPAQUE = ("pure_callback", "io_callback", "buffer_callback", "custom_vmap_call", "ffi_call")
 # A convolution costs this many times its multiply-adds, for the copying and the thin matrices.
 _PATCHING = 3
 
@@ -108,8 +106,8 @@ class Structure:
         self.jaxpr, self.outputs = jaxpr, outputs
         equations = list(_equations(jaxpr))
         names = {equation.primitive.name for equation in equations}
-        self.opaque = not names.isdisjoint(_OPAQUE)
-        """Whether the function can change after it is traced."""
+        self.opaque = not all(map(internals.is_pure, equations))
+        """Whether it may run code that the trace does not show, and so can change later."""
         self.has_loop = not names.isdisjoint(("while", "scan", "igamma", "igammac", "random_bits"))
         dtypes = {getattr(v.aval, "dtype", bool) for e in equations for v in e.outvars}
         floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]

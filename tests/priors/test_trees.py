@@ -49,7 +49,7 @@ def test_the_mass_of_a_stump(tmp_path):
     result = pacjax.analyze(priors.tree(1), x, x[:, 0] > 0.5, tolerance=0, effort=0.6)
     study = result._making.origin.study
     ranks = np.linspace(0, 1, 33)
-    quantiles, rows = np.quantile(study.reference, ranks), study.rows.x
+    quantiles, rows = np.quantile(study.aside.x, ranks), study.rows.x
     gap = np.diff(np.interp([rows[rows < 0.5].max(), rows[rows > 0.5].min()], quantiles, ranks))
     assert abs(result.log_mass - math.log(0.9 * gap[0] / 4)) < 3.5 * result.log_mass_se < 0.3
     assert result.num_certified == 40

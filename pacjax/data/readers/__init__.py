@@ -11,11 +11,14 @@ from zipfile import BadZipFile
 
 import numpy as np
 
+from pacjax.data.columns import listed
 from pacjax.data.readers._binary import read_npz, read_parquet
 from pacjax.data.readers._features import make_features
-from pacjax.data.readers._labels import make_labels
+from pacjax.data.readers._labels import declared_classes, listed_classes, make_labels
 from pacjax.data.readers._limits import check_bytes, check_shape
+from pacjax.data.readers._names import match
 from pacjax.data.readers._records import Request, Table
+from pacjax.data.readers._strays import check_strays
 from pacjax.data.readers._text import read_text
 from pacjax.data.readers._workbook import read_workbook
 
@@ -38,14 +41,18 @@ def read_table(path: str | Path, target: str, **options: Any) -> Table:
         if suffix not in _READERS:
             raise ValueError(f"{suffix} is not a known format. Use .csv, .xlsx, .parquet or .npz.")
         x, labels = _READERS[suffix](Path(path), request)
+        x = _without_dropped(x, request)
         check_shape(len(x), 0 if isinstance(x, np.ndarray) else x.shape[1])
         if not x.size:
             raise ValueError(f"It has no rows, or no column but {labels.name!r}. Export it again.")
         if request.like and (here := _form(x)) != (there := _form(request.like.x)):
             raise ValueError(f"Its rows have {here}, but the training rows have {there}.")
         y = make_labels(labels, request)
+        classes = listed_classes(request) if request.classes else declared_classes(labels, y)
+        if classes is None and _READERS[suffix] in (read_text, read_workbook):
+            check_strays(labels, y, request.like and request.like.y)
         x, rules = (x, {}) if isinstance(x, np.ndarray) else make_features(x, request)
-        return Table(x, y, tuple(request.notes), labels.index, rules, request.mixed)
+        return Table(x, y, tuple(request.notes), labels.index, rules, request.mixed, classes)
     except OSError as error:
         raise ValueError(f"Cannot read {path}: {error.strerror or error}.") from error
     except _DAMAGE as error:
@@ -55,6 +62,17 @@ def read_table(path: str | Path, target: str, **options: Any) -> Table:
         raise ValueError(
             " ".join([f"Cannot read {path}.", str(error), *request.notes[:3]])
         ) from error
+
+
+def _without_dropped(x: Any, request: Request) -> Any:
+    if request.drop and isinstance(x, np.ndarray):
+        raise ValueError("Its features are one array, whose columns have no names for --drop.")
+    for name in request.drop:
+        if (found := match(name, list(x))) is not None:
+            x = x.drop(columns=found)
+        elif not request.like:  # a test file need not have it
+            raise ValueError(f"--drop {name!r} is none of the features {listed(x)}.")
+    return x
 
 
 def _form(x: Any) -> str:

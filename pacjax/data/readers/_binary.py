@@ -29,13 +29,18 @@ def read_parquet(path: Path, request: Request) -> tuple:
         raise ValueError(f"It is damaged or not Parquet ({error}). Export it again.") from error
     check_distinct(map(tidy, table.column_names))
     index, columns = (table.schema.pandas_metadata or {}).get("index_columns", []), {}
+    # A position counts the columns of lists too, as any other program would.
+    named = [n for n in table.column_names if n not in index or match(request.target, [n])]
+    target = named[find(request.target, list(map(tidy, named)))]
+    if types.is_nested(table[target].type):
+        raise ValueError(f"Column {target!r} holds lists. --target must name the classes.")
     for name, column in zip(table.column_names, table.columns, strict=True):
-        if types.is_nested(column.type) or (name in index and not match(request.target, [name])):
+        if types.is_nested(column.type) or name not in named:
             request.notes.append(f"Skipped {name!r}, a saved index or a column of lists.")
         else:
             columns[tidy(name)] = column.to_pandas().array
     x = pd.DataFrame(columns, pd.RangeIndex(1, table.num_rows + 1, name="row"))
-    return x, x.pop(x.columns[find(request.target, list(x))])
+    return x, x.pop(tidy(target))
 
 
 def read_npz(path: Path, request: Request) -> tuple:

@@ -1,7 +1,7 @@
 """Rows under the header that are not data: more headers, totals and remarks."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -24,12 +24,16 @@ def like_data(row: Iterable[str], below: np.ndarray) -> Iterator[bool]:
         yield cell.lower() not in NO_VALUE and (cell in column or is_value(cell))
 
 
-def find_extras(cells: np.ndarray, sizes: np.ndarray, names: list[str], label: int) -> dict:
-    """The position of each, and what it is."""
+def find_extras(
+    cells: np.ndarray, sizes: np.ndarray, names: list[str], label: int, classes: Sequence[str]
+) -> dict:
+    """The position of each, and what it is. A label among ``classes`` is never odd."""
     codes, labels = pd.factorize(each(tidy, cells[:, label], "", object))
     odd, repeats = is_suspect(codes), np.flatnonzero((labels == names[label])[codes])
     unlabelled = (labels == "")[codes] | (odd & is_among(labels, NO_VALUE)[codes])
     odd = unlabelled | (odd & (odd.mean() < 0.5))  # where most are, the labels say nothing
+    is_listed = np.isin(labels, list(classes))[codes]
+    odd, unlabelled = odd & ~is_listed, unlabelled & ~is_listed
     for column, name in zip(cells.T, names, strict=False):
         repeats = repeats[each(tidy, column[repeats], "", object) == name]
     rows = np.delete(np.arange(len(cells)), repeats)

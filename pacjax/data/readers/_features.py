@@ -39,8 +39,12 @@ def make_features(cells: pd.DataFrame, request: Request) -> tuple[pd.DataFrame, 
         seen = set(map(fold, like.x[name].dropna().unique())) if like else set()
         # New categories are often old ones, spelled or encoded another way.
         if like and 0 < 2 * len(seen) <= len(like.y):
-            new = listed(cell for cell in columns[name].dropna().unique() if fold(cell) not in seen)
-            notes += [f"Column {name!r} has values new to the test file: {new}."] * bool(new)
+            is_new = each(
+                lambda cell, seen: fold(cell) not in seen, columns[name], False, bool, seen
+            )
+            if is_new.any():
+                where = f"{column.index.name} {column.index[is_new.argmax()]}"
+                notes.append(f"Column {name!r} has values that training lacks, first at {where}.")
     if not request.decimal and Rule("number", (",",)) in rules.values():
         notes.append("Commas in numbers were read as decimal marks.")
     return pd.DataFrame(columns, copy=False), rules
@@ -80,5 +84,9 @@ def _read(column: pd.Series, rule: Rule, request: Request) -> np.ndarray:
         if is_strict or is_measured(values, len(values) - len(unread) + len(strays)):
             raise ValueError(f"{words}. Correct the cell, or leave it empty.")
         request.mixed.add(column.name)
-        request.notes.append(f"{words} on the rows set aside, so its other cells count as missing.")
+        # Notes are saved, so they quote no cell.
+        request.notes.append(
+            f"Column {column.name!r} holds {rule.kind}s on the rows set aside, so its other cells "
+            f"count as missing, first at {column.index.name} {column.index[strays[0]]}."
+        )
     return values.astype("M8[us]") if rule.kind == "date" else values

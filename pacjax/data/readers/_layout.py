@@ -44,6 +44,8 @@ def arrange(cells: np.ndarray, places: pd.Index, sizes: np.ndarray, request: Req
         raise ValueError("It reads as one column. Give the character between cells as --separator.")
     check_distinct(filter(None, names), _NO_HEADER)
     label = first + find(target, names[first : last + 1], advice=_NO_HEADER)
+    if fold(target) == "last" and match(target, names[first : last + 1]) is None:
+        _check_last(cells[start:], last, usual, request)
     cells, places, sizes, head = (part[start:] for part in (cells, places, sizes, head))
     is_longer = separator and usual == width + 1
     if is_longer and _has_row_names(cells[sizes == usual, :usual], names[0], label, separator):
@@ -52,10 +54,10 @@ def arrange(cells: np.ndarray, places: pd.Index, sizes: np.ndarray, request: Req
     if header and _is_data(names[: last + 1], head, label, target):
         raise ValueError(f"Its first row looks like data.{_NO_HEADER}")
 
-    extras = find_extras(cells, sizes, names[: last + 1], label)
+    extras = find_extras(cells, sizes, names[: last + 1], label, request.classes)
     for row, what in sorted(extras.items())[:10]:
-        words = next(filter(None, map(tidy, cells[row])), "")[:40]
-        notes.append(f"Skipped {places.name} {places[row]}, {words!r}, as {what}.")
+        # Notes are saved, so they quote no cell: the row may be data after all.
+        notes.append(f"Skipped {places.name} {places[row]} as {what}.")
     notes += [f"Skipped {len(extras) - 10:,} more such rows."] * (len(extras) > 10)
     rows = np.delete(np.arange(len(cells)), list(extras))
     # A separator at the end of every row is a habit; at the end of one it may be a slip.
@@ -72,6 +74,23 @@ def arrange(cells: np.ndarray, places: pd.Index, sizes: np.ndarray, request: Req
     columns = {names[place]: cells[rows, place] for place in sorted({*used, label})}
     frame = pd.DataFrame(columns, places[rows], dtype=object, copy=False)
     return frame, frame.pop(names[label])
+
+
+def _check_last(cells: np.ndarray, last: int, usual: int, request: Request) -> None:
+    """``last`` is the last column that has a name or, with no header, any cell."""
+    beyond = (cells[:, last + 1 :] != "").sum(axis=0)
+    # R writes one more cell in each row than in its header, but at the start.
+    has_row_names = request.separator and usual == last + 2 and len(set(cells[:, 0])) == len(cells)
+    if request.header and (2 * beyond > len(cells)).any() and not has_row_names:
+        raise ValueError(
+            "Its last column has no name, so --target last could mean that one or the one before "
+            "it. Name it in the header, or give --target a name."
+        )
+    if not request.header and request.separator not in (None, " ") and usual > last + 1:
+        raise ValueError(
+            f"Its last column, column {usual}, is empty in every row, so --target last names no "
+            f"labels. If each line merely ends in {request.separator!r}, give --target {last + 1}."
+        )
 
 
 def _header_position(head: np.ndarray, target: str) -> int:

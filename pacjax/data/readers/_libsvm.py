@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from pacjax.data.readers._limits import check_shape
+from pacjax.data.readers._names import fold
 from pacjax.data.readers._records import Request
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
@@ -19,6 +20,8 @@ def is_libsvm(lines: list[str]) -> bool:
 
 def read_libsvm(lines: list[str], request: Request) -> tuple[pd.DataFrame, pd.Series]:
     """The columns are the training table's, or else go as far as the rows set aside do."""
+    if fold(request.target) == "last" or (request.target.isdecimal() and request.target != "1"):
+        raise ValueError("It reads as LIBSVM, whose labels come first. Give --target first.")
     labels, rows = {}, []
     for place, line in enumerate(lines, start=1):
         if found := _LINE.fullmatch(line):

@@ -1,7 +1,7 @@
 """What the reader is asked, and what it answers."""
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ class Table(NamedTuple):
     places: pd.Index  # where each row is in the file; its name is "line", "row" or "index"
     rules: dict[str, Rule | None]
     mixed: set[str]  # the columns whose stray cells count as missing
+    classes: np.ndarray | None = None  # in their order, if the user or the file stated them
 
 
 @dataclasses.dataclass
@@ -30,6 +31,8 @@ class Request:
     encoding: str | None = None
     sheet: str | None = None
     not_missing: Collection[str] = ()
+    classes: Sequence[str] = ()  # every label, in the order of the scores
+    drop: Sequence[str] = ()  # columns that are no features
     like: Table | None = None  # the training table, whose columns and labels this one gets
     set_aside: Callable[[int], np.ndarray] = np.arange  # of so many rows, those that may type it
     notes: list[str] = dataclasses.field(default_factory=list)
@@ -37,5 +40,5 @@ class Request:
 
     @property
     def kept(self) -> set[str]:
-        """The words of ``not_missing``, as placeholders are spelled. An empty cell is never one."""
-        return set(map(str.lower, self.not_missing)) - {""}
+        """The words that are no placeholders, spelled as those are. An empty cell is one."""
+        return set(map(str.lower, [*self.not_missing, *self.classes])) - {""}

@@ -262,7 +262,11 @@ class Pilot:
             watched = (part[: outcome.count][::-1] for part in (log.works, log.chances, log.forces))
             logs.append(Log(outcome.gains, log.lost[: outcome.count], *watched))
             self._tick()
-        return outcome.particles, survey, Log(*map(np.concatenate, zip(*logs, strict=True)))
+        gains, lost, *every = map(np.concatenate, zip(*logs, strict=True))
+        # Each segment shows its own last stages, and a clock cuts them. Keeping more than one
+        # segment would have shown would let the machine's speed into the pilot.
+        latest = (part[-len(log.works) :] for part in every)
+        return outcome.particles, survey, Log(gains, lost, *latest)
 
     def _try(self, leg: Leg) -> Attempt:
         began = time.perf_counter()

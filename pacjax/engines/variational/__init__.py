@@ -37,7 +37,11 @@ class Variational(Engine):
         family, options = self.problem.family, self.problem.options
         assert isinstance(family, ModelFamily)
         hypotheses = family.classifiers.hypotheses
-        grid = make_grid(hypotheses, options.seed, narrow=options.prior_fraction == 0)
+        # The Gaussian engine leaves a linear model to this one if the rows make its loadings too
+        # many. A choice that the rows make must not lead to other priors, or δ would go unpaid.
+        was_handed_over = options.optimizer is None and hypotheses.score_row.is_affine(-2)
+        narrow = options.prior_fraction == 0 and not was_handed_over
+        grid = make_grid(hypotheses, options.seed, narrow=narrow)
         scales, gaussian, improved, bound = devices.agree(train(grid, self.problem, self.events))
         plan = Plan(
             Target("variational"),

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from pacjax.data.columns import listed
 from pacjax.data.named import Layout
+from pacjax.families.model.whitening.rules import Rules
 
 Model = Callable[..., Any]
 
@@ -45,8 +46,9 @@ class Call:
     """The key of the dict that the likelihood observes, if the labels came in with the inputs."""
     likelihood: str | None = None
     """The site that gives the scores, if the model does not return them."""
-    legacy: bool = False
-    """Whether to follow the rules under which formats 1 and 2 were saved."""
+    rules: Rules = Rules.FORMAT_4
+    recalled: tuple[tuple[str, int], ...] = ()
+    """Sites, with their sizes, whose saved values follow the noise in a loaded result."""
 
     def inputs(self, rows: Any) -> Any:
         return rows if self.layout is None else self.layout.unpack(rows)
@@ -145,7 +147,7 @@ def _parameters(model: Model) -> tuple[list[inspect.Parameter], bool]:
     return named, any(p.kind is _PARAMETER.VAR_KEYWORD for p in found)
 
 
-def ways_to_call(model: Model, layout: Layout | None, legacy: bool) -> Iterator[Call]:
+def ways_to_call(model: Model, layout: Layout | None, rules: Rules) -> Iterator[Call]:
     """The plainest first."""
     while isinstance(model, jax.stages.Wrapped) and hasattr(model, "__wrapped__"):
         model = model.__wrapped__  # NumPyro's handlers cannot see into jit
@@ -163,7 +165,7 @@ def ways_to_call(model: Model, layout: Layout | None, legacy: bool) -> Iterator[
         needed = [p for p in rest if p.default is p.empty]
         if len(needed) > 1:
             if layout is None:  # a decorator may supply what the signature shows
-                yield Call(model, labels=rest[0], labels_follow=_by_place(rest[0]), legacy=legacy)
+                yield Call(model, labels=rest[0], labels_follow=_by_place(rest[0]), rules=rules)
             has = "" if layout is None else f", and x has the keys {listed(keys)}"
             raise ValueError(
                 f"The model needs the arguments {listed(p.name for p in needed)}, of which only "
@@ -174,9 +176,7 @@ def ways_to_call(model: Model, layout: Layout | None, legacy: bool) -> Iterator[
             Call(model, layout, by_name, p, by_name is None and p is rest[0] and _by_place(p))
             for p in needed or [p for p in rest if p.default is None]
         ]
-        yield dataclasses.replace(
-            calls[0] if calls else Call(model, layout, by_name), legacy=legacy
-        )
+        yield dataclasses.replace(calls[0] if calls else Call(model, layout, by_name), rules=rules)
         yield from (dataclasses.replace(call, stand_in=True) for call in calls)
 
 

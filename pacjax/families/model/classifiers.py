@@ -1,28 +1,27 @@
 """Losses and votes of a model's hypotheses on many rows, by jit and vmap, in bounded memory."""
 
 import dataclasses
-import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import checkify
 
 from pacjax import devices
-from pacjax.data.arrays import Rows, as_traced, as_working, padded, whole_rows
+from pacjax.data.arrays import RowName, Rows, as_traced, as_working, padded, whole_rows
 from pacjax.devices import spans
-from pacjax.families.base import Evaluation
+from pacjax.families.base import ALL, Evaluation
 from pacjax.families.losses import Loss, check_loss_range, margins, row_losses
 from pacjax.families.model.hypotheses import Hypotheses
 from pacjax.tracing.compiled import Shared
+from pacjax.tracing.indices import first_outside, outside_error
 from pacjax.tracing.watch import Watch
 
 # Values that one chunk may hold in its widest layer: 32 MB of float32.
 _CHUNK_VALUES = 1 << 23
 _MIN_CHUNK_ROWS, _MAX_CHUNK_ROWS, _MAX_CHUNK_PARTICLES = 64, 4096, 256
-_CHECKED_ROWS = 1024
 # A callback is watched at draws from the prior, some of them stretched to reach its tails.
 _WATCHED_SCALES = np.array([1, 1, 2, 4])[:, None]
 
@@ -58,20 +57,30 @@ def _chunk_votes(hypotheses: Hypotheses, z: Array, x: Array, shares: Array) -> t
     else:
         top = scores == scores.max(axis=2, keepdims=True)
         picks = top & (top.sum(axis=2, keepdims=True) == 1)
+    # A last column counts the draws that give the row any score at all.
+    has_score = ~jnp.isnan(scores).reshape(*picks.shape[:2], -1).any(axis=2, keepdims=True)
+    picks = jnp.concatenate([picks, has_score], axis=2)
     return jnp.tensordot(shares, picks.astype(shares.dtype), 1), jnp.tensordot(shares, scores, 1)
-
-
-@Shared
-def _out_of_range(hypotheses: Hypotheses, x: Array) -> checkify.Error:
-    one = functools.partial(hypotheses.score_row, hypotheses.params, hypotheses.centre)
-    try:
-        return jax.vmap(checkify.checkify(one, checkify.index_checks))(x)[0]
-    except ValueError:  # checkify cannot follow a while loop under the model's own vmap
-        return checkify.checkify(lambda: None)()[0]
 
 
 _chunk_scores = Shared(Hypotheses.scores)
 _chunk_sites = Shared(Hypotheses.sites)
+
+
+class Recall:
+    """The saved values of the sites that a loaded result's particles only seed.
+
+    Another machine, or another version of JAX, may draw other values from the same particles.
+    """
+
+    def __init__(self, particles: np.ndarray, sites: Sequence[np.ndarray]) -> None:
+        self._places = {particle.tobytes(): place for place, particle in enumerate(particles)}
+        self._values = np.hstack([values.reshape(len(particles), -1) for values in sites])
+
+    def __call__(self, particles: np.ndarray) -> np.ndarray:
+        """Some of the saved particles, each followed by its values."""
+        places = [self._places[particle.tobytes()] for particle in particles]
+        return np.hstack([particles, self._values[places]])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,23 +90,19 @@ class ModelClassifiers:
     hypotheses: Hypotheses
     loss: Loss | None = None
     watch: Watch | None = None
-    has_indices: bool = False
-    """Whether the model got whole numbers in a dict."""
+    recall: Recall | None = None
 
-    def check_indices(self, x: np.ndarray) -> None:
-        """JAX would silently take the last group for one that the model lacks."""
-        if not self.has_indices:
-            return
-        x, (_, size) = self.inputs(x), self._chunk_shape(_CHECKED_ROWS)
-        with devices.precision(self.hypotheses.dtype):
-            for span in spans(len(x), size):
-                if words := _out_of_range(self.hypotheses, padded(x[span], size)).get():
-                    words = words.partition("\n")[0].partition(": ")[2]  # of the first such row
-                    raise ValueError(
-                        "A whole number in x is too large for the array that it indexes in the "
-                        f"model ({words.strip(' .')}). Number the groups from 0, and give the "
-                        "model room for every group that can occur."
-                    )
+    def noise(self, particles: np.ndarray) -> np.ndarray:
+        """What the hypotheses take for these particles."""
+        return particles if self.recall is None else self.recall(particles)
+
+    def check_indices(self, x: np.ndarray, name: RowName) -> None:
+        model, x = self.hypotheses, self.inputs(x)
+        program = model.any_row if model.any_row and x.dtype.kind == "f" else model.score_row
+        with devices.precision(model.dtype):
+            row = first_outside(program, (model.params, model.centre), x)
+        if row is not None:
+            raise outside_error(name(row), "model")
 
     def watched(self, x: np.ndarray) -> "ModelClassifiers":
         """A model with a callback is checked at these rows before each use from now on."""
@@ -106,8 +111,12 @@ class ModelClassifiers:
             return self
         z = np.random.default_rng(0).normal(size=(len(_WATCHED_SCALES), hypotheses.num_noise))
         z, plain = (z * _WATCHED_SCALES).astype(hypotheses.dtype), ModelClassifiers(hypotheses)
-        watch = Watch("model", lambda: [plain.scores(z, x), *plain.sites(z).values()])
-        return dataclasses.replace(self, watch=watch)
+
+        def read() -> list[np.ndarray]:
+            scores = [plain.scores(z, x)] if len(x) else []
+            return [*scores, *plain.sites(z).values()]
+
+        return dataclasses.replace(self, watch=Watch("model", read))
 
     def check_unchanged(self) -> None:
         if self.watch is not None:
@@ -131,7 +140,7 @@ class ModelClassifiers:
     def scores(self, particles: np.ndarray, x: np.ndarray) -> np.ndarray:
         """(particles, rows, ...), all held at once."""
         self.check_unchanged()
-        dtype, x = self.hypotheses.dtype, self.inputs(x)
+        dtype, x, particles = self.hypotheses.dtype, self.inputs(x), self.noise(particles)
         num_particles, num_rows = self._chunk_shape(len(x))
         num_particles = min(num_particles, len(particles))
         scores = np.empty((len(particles), len(x), *self.hypotheses.score_shape), dtype)
@@ -143,7 +152,10 @@ class ModelClassifiers:
                     scores[group, span] = part[: group.stop - group.start, : span.stop - span.start]
         return scores
 
-    def evaluate(self, particles: np.ndarray, rows: Rows, *, trained: bool = False) -> Evaluation:
+    def evaluate(
+        self, particles: np.ndarray, rows: Rows, *, trained: bool = False, among: Any = ALL
+    ) -> Evaluation:
+        rows, particles = rows.take(among), self.noise(particles)
         self.check_unchanged()
         dtype, loss, given = self.hypotheses.dtype, self.loss, rows
         if loss is not None and loss.watch is not None:
@@ -185,8 +197,7 @@ class ModelClassifiers:
         self, particles: np.ndarray, shares: np.ndarray, x: np.ndarray, which: int
     ) -> np.ndarray:
         self.check_unchanged()
-        self.check_indices(x)
-        dtype, x = self.hypotheses.dtype, self.inputs(x)
+        dtype, x, particles = self.hypotheses.dtype, self.inputs(x), self.noise(particles)
         num_particles, num_rows = self._chunk_shape(len(x))
 
         def average(span: slice) -> np.ndarray:
@@ -202,18 +213,19 @@ class ModelClassifiers:
             return np.concatenate(devices.map_local(average, list(spans(len(x), num_rows))))
 
     def vote(self, particles: np.ndarray, shares: np.ndarray, x: np.ndarray) -> np.ndarray:
-        return self._averages(particles, shares, x, 0)
+        votes = self._averages(particles, shares, x, 0)
+        return np.where(votes[:, -1:] > 0, votes[:, :-1], np.nan)
 
     def mean_scores(self, particles: np.ndarray, shares: np.ndarray, x: np.ndarray) -> np.ndarray:
         return self._averages(particles, shares, x, 1)
 
     def moments(self, particle: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, None]:
-        self.check_indices(x)
         return self.scores(particle[None], x)[0], None
 
     def sites(self, particles: np.ndarray) -> dict[str, np.ndarray]:
         self.check_unchanged()
         size, _ = self._chunk_shape(1)
+        particles = self.noise(particles)
         with devices.precision(self.hypotheses.dtype):
             parts = [
                 jax.device_get(_chunk_sites(self.hypotheses, padded(particles[span], size)))

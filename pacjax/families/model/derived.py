@@ -49,6 +49,15 @@ def freeze_derived(call: Call, hypotheses: Hypotheses, x: np.ndarray) -> Program
     return Program.of(functools.partial(values, kept, None), *examples)
 
 
+def reading_rows(program: Program, hypotheses: Hypotheses, x: np.ndarray) -> tuple[str, ...]:
+    """The sites that depend on the rows. Enough draws of one would give those rows away."""
+
+    def value(name: str, rows: Array) -> Array:
+        return program(hypotheses.params, hypotheses.centre, rows)[name]
+
+    return tuple(name for name in program.outputs if uses_first(functools.partial(value, name), x))
+
+
 @Shared
 def _each(program: Program, params: Any, noise: Array, x: Array, *, names: tuple[str, ...]) -> Any:
     def one(own: Array) -> dict[str, Array]:

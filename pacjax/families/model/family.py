@@ -5,25 +5,30 @@ from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
+import numpyro.distributions as dist
 
 from pacjax import bounds, devices
 from pacjax.data.arrays import Arrays, Rows, as_working
 from pacjax.data.columns import listed
-from pacjax.data.named import has_indices
 from pacjax.data.options import Options
 from pacjax.data.study import Study
 from pacjax.errors import RETRY
 from pacjax.families import scale
-from pacjax.families.base import Annotation, Classifiers, State
+from pacjax.families.base import Annotation, Classifiers, Held, State
+from pacjax.families.closures import check_constants
 from pacjax.families.guard import NUM_CHECKED, LossGuard
 from pacjax.families.model import likelihoods
-from pacjax.families.model.calling import Call
 from pacjax.families.model.classifiers import ModelClassifiers
-from pacjax.families.model.derived import derived_values, freeze_derived
-from pacjax.families.model.guard import ModelGuard
-from pacjax.families.model.hypotheses import Compiled, Hypotheses, compile_model
+from pacjax.families.model.derived import derived_values, freeze_derived, reading_rows
+from pacjax.families.model.guard import ModelGuard, check_has_scores
+from pacjax.families.model.hypotheses import Compiled, Hypotheses, compile_model, keys_not_read
 from pacjax.families.model.naming import name_axes
-from pacjax.families.model.saving import describe_model, restore_model
+from pacjax.families.model.saving import (
+    describe_model,
+    probe_scores,
+    restore_model,
+    with_made_up_probes,
+)
 from pacjax.priors.networks import ConvNetwork, Network
 from pacjax.priors.trees import Tree, tree
 from pacjax.tracing.program import Program
@@ -35,16 +40,27 @@ _NUM_BATCHES = 8
 _NO_DERIVED = "to_arviz() leaves out the deterministic sites: one is inside jax.vmap or the like."
 
 
-def _as_read_by(call: Call, study: Study) -> Study:
+def _as_read_by(compiled: Compiled, x: np.ndarray, study: Study) -> Study:
+    call = compiled.call
     if call.layout is None:
         return study
-    layout = call.layout.without([*call.left_out, call.label_key or ""])
+    layout = call.layout.without(keys_not_read(compiled, x))
     note = f"The model has no argument for {listed(call.left_out)} of x, which it does not see."
     return dataclasses.replace(
         study,
         features=dataclasses.replace(study.features, layout=layout),
         notes=study.notes + (note,) * bool(call.left_out),
     )
+
+
+def _check_order_of_classes(compiled: Compiled, study: Study) -> None:
+    if issubclass(compiled.law or object, dist.OrderedLogistic) and not study.has_ordered_classes:
+        assert study.classes is not None
+        raise ValueError(
+            f"The site {compiled.call.likelihood!r} is ordinal, but the labels are text with no "
+            f"order, and the alphabet's is {listed(study.classes)}. List them from the lowest in "
+            "classes=, or pass an ordered pandas Categorical."
+        )
 
 
 def _check_gives_classes(compiled: Compiled, x: np.ndarray) -> None:
@@ -76,9 +92,9 @@ class ModelFamily:
     @classmethod
     def of(cls, prior: Any, study: Study, options: Options) -> tuple[Self, Study]:
         if isinstance(prior, Tree):
-            study = study.with_reference(options.seed)
-            assert study.reference is not None
-            prior = prior.referred_to(study.reference)
+            study = study.with_aside(options.seed)
+            assert study.aside is not None
+            prior = prior.referred_to(study.aside.x)
         ready = isinstance(prior, Network | ConvNetwork | Tree)
         x = as_working(study.rows.x, devices.working_dtype())
         if ready and study.classes is not None:
@@ -88,15 +104,21 @@ class ModelFamily:
         hypotheses, call = compiled.hypotheses, compiled.call
         if options.loss is None:
             _check_gives_classes(compiled, x)
-        study = _as_read_by(
-            call, study.for_scores(hypotheses.score_shape, options.loss is not None)
-        )
+        study = study.for_scores(hypotheses.score_shape, options.loss is not None)
+        study = _as_read_by(compiled, x, study)
+        _check_order_of_classes(compiled, study)
         guard = ModelGuard(call, LossGuard.of(options.loss, hypotheses.score_shape, study))
-        classifiers = ModelClassifiers(hypotheses, guard.losses.loss, None, has_indices(layout))
-        for rows in filter(None, (study.rows, study.prior_rows, study.test)):
-            classifiers.check_indices(rows.x)
+        classifiers = ModelClassifiers(hypotheses, guard.losses.loss)
+        for rows, name in () if ready else study.named_parts():
+            classifiers.check_indices(rows.x, name)
         if options.loss is not None or not ready:
             guard.check_prior(classifiers, study.rows)
+        if not ready:
+            guard.check_laws(classifiers, x)
+            for rows, name in study.named_parts():
+                check_has_scores(classifiers, rows.x, name)
+            constants = jax.tree.leaves((hypotheses.score_row.constants, hypotheses.params))
+            check_constants(constants, study.rows, "model")
         try:
             derived = freeze_derived(call, hypotheses, x) if compiled.has_derived else None
         except (jax.errors.UnexpectedTracerError, jax.errors.JAXTypeError, ValueError):
@@ -164,11 +186,17 @@ class ModelFamily:
         model, x = self.classifiers.hypotheses, self.classifiers.inputs(study.rows.x)
         derived = derived_values(self.derived, model, particles, x) if self.derived else {}
         with devices.precision(model.dtype):
-            return Annotation(derived, name_axes(self.guard.call, x, study, sites | derived))
+            axes = name_axes(self.guard.call, x, study, sites | derived)
+            of_rows = reading_rows(self.derived, model, x) if self.derived else ()
+        return Annotation(derived, axes, of_rows)
 
-    def state(self, particles: np.ndarray, counts: np.ndarray, x: np.ndarray) -> State:
+    def probe(self) -> np.ndarray:
+        z = np.random.default_rng(0).normal(size=(_NUM_BATCHES, self.compiled.hypotheses.num_noise))
+        return probe_scores(self.classifiers, z)
+
+    def state(self, particles: np.ndarray, counts: np.ndarray) -> State:
         model: Any = self.guard.call.model
-        arrays = describe_model(self.classifiers, particles, counts, x)
+        arrays = describe_model(self.classifiers, particles, counts)
         if type(model) is Tree:
             ready = {"depth": model.depth, "num_classes": model.num_classes}
             return State(self.kind, ready, arrays | {"quantiles": np.asarray(model.quantiles)})
@@ -176,7 +204,8 @@ class ModelFamily:
         return State(self.kind, network, arrays, self.guard.call.layout)
 
     @staticmethod
-    def restore(state: State, prior: Any, particles: np.ndarray, sites: Arrays) -> Classifiers:
+    def restore(held: Held, prior: Any) -> Classifiers:
+        state = held.state
         ready: Any = state.ready
         if "quantiles" in state.arrays and (prior is None or isinstance(prior, Tree)):
             depth = ready["depth"] if prior is None else prior.depth
@@ -186,4 +215,19 @@ class ModelFamily:
             prior = kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in ready.items()})
         elif ready is not None and isinstance(prior, Network | ConvNetwork):
             prior = dataclasses.replace(prior, num_classes=ready["num_classes"])
-        return restore_model(prior, state, particles, sites)
+        return restore_model(prior, held)
+
+    @staticmethod
+    def without_spare_rows(held: Held, classifiers: Any, is_old: bool) -> Held:
+        if not is_old:
+            return held
+        arrays = with_made_up_probes(held.state.arrays, classifiers)
+        return held._replace(state=held.state._replace(arrays=arrays))
+
+    @staticmethod
+    def without_rows(held: Held) -> Held | None:
+        """Only a tree holds any: its thresholds lie at or between cells of the rows set aside."""
+        if "quantiles" not in held.state.arrays:
+            return None
+        sites = {name: values for name, values in held.sites.items() if name != "threshold"}
+        return held._replace(state=held.state._replace(arrays={}), sites=sites)

@@ -12,8 +12,10 @@ import numpyro
 from numpyro import handlers
 
 from pacjax import devices
-from pacjax.data.arrays import Rows, evenly_spaced, padded_size
+from pacjax.data.arrays import RowName, Rows, evenly_spaced, padded_size
+from pacjax.families.base import no_scores
 from pacjax.families.guard import FAULT, NUM_CHECKED, LossGuard, beyond, rounding
+from pacjax.families.model import laws
 from pacjax.families.model.calling import Call, num_rows
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.model.likelihoods import scores_of, unwrapped
@@ -27,6 +29,8 @@ _NUDGES = (2, 8, 32, 32, 128, 128, 512, 512)
 _LARGEST_NUDGE = 1 / 64
 # A row by itself takes other kernels than a batch, so it gets this many times the allowance.
 _NUM_SINGLE_ROWS, _ALONE = 8, 4
+# A row has no scores if this many batches of draws from the prior all give it NaN.
+_NUM_BATCHES = 16
 
 
 def _nudged(inputs: Any, resolution: float) -> Iterator[Any]:
@@ -41,6 +45,29 @@ def _nudged(inputs: Any, resolution: float) -> Iterator[Any]:
     for (seed, size), side in itertools.product(enumerate(_NUDGES), (1, -1)):
         rng = np.random.default_rng(seed)
         yield jax.tree.map(functools.partial(nudge, rng, side * size), inputs)
+
+
+def _in_batches(classifiers: ModelClassifiers, x: np.ndarray) -> tuple[np.ndarray, int]:
+    """Each operation is compiled for each shape, so the rows repeat up to a usual number.
+
+    Also returns how many of them the model can take at once.
+    """
+    x = x[np.arange(padded_size(len(x))) % len(x)]
+    width = max(classifiers.hypotheses.score_row.structure.row_width, x[0].size)
+    return x, min(len(x), max(2, _BATCH_VALUES // width))
+
+
+def check_has_scores(classifiers: ModelClassifiers, x: np.ndarray, name: RowName) -> None:
+    """Refuse a row that is outside the model's domain, whatever its weights are."""
+    rng = np.random.default_rng(0)
+    suspects = np.arange(len(x))
+    for _ in range(_NUM_BATCHES):
+        z = rng.normal(size=(NUM_CHECKED, classifiers.hypotheses.num_noise))
+        is_nan = np.isnan(classifiers.scores(z, x[suspects]))
+        suspects = suspects[is_nan.reshape(*is_nan.shape[:2], -1).any(axis=2).all(axis=0)]
+        if len(suspects) == 0:
+            return
+    raise no_scores(name(int(suspects[0])), len(suspects))
 
 
 class ModelGuard(NamedTuple):
@@ -61,6 +88,18 @@ class ModelGuard(NamedTuple):
                     raise ValueError(_OTHER_ROWS)
         self.losses.check_rows(scores, rows)
 
+    def check_laws(self, classifiers: ModelClassifiers, x: np.ndarray) -> None:
+        """`check_prior` hands the model our draws, so it cannot see that their law is wrong."""
+        laws.check_blind_to_rows(self.call, classifiers, x)
+        z = np.random.default_rng(0).normal(size=(NUM_CHECKED, classifiers.hypotheses.num_noise))
+        sites = classifiers.sites(z.astype(classifiers.hypotheses.dtype))
+        x, size = _in_batches(classifiers, x)
+        for k in range(len(z)):
+            draw = {name: values[k] for name, values in sites.items()}
+            seen = self._traced(draw, 0, self.call.inputs(x[:size]))[1]
+            for name in sites:
+                laws.check_law(name, seen[name]["fn"], k == 0)
+
     def check_one_trial(self, x: np.ndarray) -> None:
         """Of a model that ends in a Binomial site."""
         likelihood = self._traced({}, 0, self.call.inputs(x))[1][self.call.likelihood]
@@ -74,7 +113,7 @@ class ModelGuard(NamedTuple):
     def _run_model(self, given: dict[str, Any], seed: int, sites: dict[str, Any], x: Any) -> Any:
         (returned, seen), name = self._traced(given | sites, seed, x), self.call.likelihood
         if name is not None:
-            returned = scores_of(seen[name]["fn"], num_rows(x), self.call.legacy)
+            returned = scores_of(seen[name]["fn"], num_rows(x), self.call.rules)
         return as_scores(returned, num_rows(x))
 
     def _traced(self, given: dict[str, Any], seed: int, x: Any) -> tuple[Any, Any]:
@@ -103,12 +142,8 @@ class ModelGuard(NamedTuple):
         """The frozen model's scores, once the user's model has given the same."""
         scores, sites = classifiers.scores(particles, x), classifiers.sites(particles)
         structure, x = classifiers.hypotheses.score_row.structure, classifiers.inputs(x)
-        # Each operation is compiled for each shape, so the rows repeat up to a usual size.
-        again = np.arange(padded_size(len(x))) % len(x)
-        x, size = (
-            x[again],
-            min(len(again), max(2, _BATCH_VALUES // max(structure.row_width, x[0].size))),
-        )
+        x, size = _in_batches(classifiers, x)
+        again = np.arange(len(x)) % scores.shape[1]
         run = functools.partial(self._run_model, params, seed)
 
         def attempts(inputs: tuple[Any, Any], slack: np.ndarray) -> Iterator[np.ndarray]:

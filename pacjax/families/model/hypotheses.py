@@ -5,6 +5,7 @@ rest of the sample, even if a model slips past the checks here.
 """
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,9 +19,17 @@ from pacjax.data.named import Layout
 from pacjax.families.model.calling import HIDDEN_SITE, Call, Model
 from pacjax.families.model.outline import Outline, as_scores, outline_model
 from pacjax.families.model.trace import run_model, sound
-from pacjax.families.model.whitening.rules import Limit
+from pacjax.families.model.whitening.rules import Limit, Rules
 from pacjax.tracing.matrices import Matrix
-from pacjax.tracing.program import Operands, Program, afresh, if_it_runs, own_copy, uses_first
+from pacjax.tracing.program import (
+    Operands,
+    Program,
+    afresh,
+    if_it_runs,
+    own_copy,
+    used_arguments,
+    uses_first,
+)
 
 
 @jax.tree_util.register_dataclass
@@ -98,12 +107,23 @@ def compile_model(
     *,
     layout: Layout | None = None,
     check_key: bool = True,
-    legacy: bool = False,
+    rules: Rules = Rules.FORMAT_4,
+    recalls: bool = False,
 ) -> Compiled:
-    """Freeze ``model`` for rows like those of ``x``, which is already in the working precision."""
+    """Freeze ``model`` for rows like those of ``x``, which is already in the working precision.
+
+    With ``recalls``, the noise is followed by the saved values of the sites that it only seeds.
+    """
     try:
         with afresh():
-            outline = outline_model(model, x, layout, legacy)
+            outline = outline_model(model, x, layout, rules)
+        if recalls:
+            sizes = [
+                (name, math.prod(outline.shapes[name])) for name in sorted(outline.noise.seeded)
+            ]
+            outline = outline._replace(
+                call=dataclasses.replace(outline.call, recalled=tuple(sizes))
+            )
         return _freeze(outline, np.ones((1, *x.shape[1:]), x.dtype), check_key)
     except (jax.errors.UnexpectedTracerError, jax.errors.TracerArrayConversionError) as error:
         raise ValueError(HIDDEN_SITE) from error
@@ -116,7 +136,7 @@ def _freeze(outline: Outline, blank: np.ndarray, check_key: bool) -> Compiled:
     declared = {name: site for name, site in sites.items() if site["type"] == "param"}
     values = {name: site["value"] for name, site in declared.items()}
     params = {n: jax.tree.map(lambda a: own_copy(jnp.asarray(a)), v) for n, v in values.items()}
-    zeros = np.zeros(noise.size, jnp.result_type(float))
+    zeros = np.zeros(noise.size + sum(size for _, size in call.recalled), jnp.result_type(float))
 
     def score_row(params: Any, noise: Array, row: Array) -> Array:
         done = sound(run_model(call, call.inputs(row[None]), noise, params))
@@ -178,6 +198,18 @@ def _check_unused(call: Call, examples: tuple[Any, ...]) -> None:
             "The model's scores or weights depend on the labels, which a prior must not see. Use "
             f"them in obs= alone.{call.about_labels}"
         )
+
+
+def keys_not_read(compiled: Compiled, x: np.ndarray) -> list[str]:
+    """Of a model that takes a dict: the keys on which no score depends."""
+    call, model = compiled.call, compiled.hypotheses
+
+    def scores(inputs: dict[str, Array], params: Any, noise: Array) -> Array:
+        return run_model(call, inputs, noise, params).returned
+
+    inputs = call.inputs(x[:1])
+    used = used_arguments(scores, inputs, model.params, model.centre)
+    return [key for key, is_used in zip(sorted(inputs), used, strict=False) if not is_used]
 
 
 def _unsampled(params: dict[str, Any], sample_names: list[str]) -> tuple[str, ...]:

@@ -19,7 +19,7 @@ from pacjax.families.model.hypotheses import Compiled, Hypotheses
 from pacjax.families.model.training.loop import Trainer
 from pacjax.families.model.training.objective import LOG_LOSS, Controls, Fit, Objective
 from pacjax.families.model.training.survey import Workload, size_up, survey, training_seconds
-from pacjax.progress.bar import Tick, track
+from pacjax.progress.bar import Tick, in_time, track
 
 # The fit starts near one draw from the model, since a network's symmetry must be broken.
 _FIRST_MEAN, _FIRST_SD = 0.5, 0.1
@@ -31,8 +31,6 @@ _COORDINATES_PER_COLDNESS = 200
 _OWN_LOSS_COLDNESS = 8
 _WARMING, _MOST_TRIALS, _TRIAL_EFFORT = 6, 4, 0.25
 _HELD_SHARE, _FEWEST_HELD, _NUM_HELD_DRAWS = 0.2, 20, 8
-# Shares of what is left of a time budget: for a trial, and for the prior itself.
-_TRIAL_TIME, _TIME = 0.08, 0.35
 
 
 @jax.tree_util.register_dataclass
@@ -83,14 +81,13 @@ class _Learner:
     options: Options
     tick: Tick
 
-    def fit(self, coldness: float, num_rows: int, work: Workload, share: float) -> Hypotheses:
+    def fit(self, coldness: float, num_rows: int, work: Workload) -> Hypotheses:
         """Minimise the first ``num_rows`` rows' total loss plus KL from the model over coldness."""
         objective, rng = self.objective, generator(self.options.seed, LEARNING, 1)
         optimizer = self.options.optimizer
         trainer = Trainer(objective, self.start, self.rows, work, optimizer, rng, num_rows)
         # A model that can fit every row would sharpen the ramp until it asked for no margin.
         narrowest = min(len(self.start.mean) / num_rows, 1) / 2
-        trainer.fit_into(self.options.clock.part(share), 1)
         for _ in range(trainer.num_chunks):
             width = trainer.ramp_width(1.0, least=narrowest)
             trainer.advance(Controls(1 / (coldness * num_rows), width, LOG_LOSS))
@@ -112,7 +109,7 @@ class _Learner:
         z = generator(self.options.seed, LEARNING, 2).normal(size=(_NUM_HELD_DRAWS, size))
         best, lowest = first, math.inf
         for coldness in dict.fromkeys(max(first / _WARMING**k, 1) for k in range(_MOST_TRIALS)):
-            prior = self.fit(coldness, len(self.rows.x) - num_held, work, _TRIAL_TIME)
+            prior = self.fit(coldness, len(self.rows.x) - num_held, work)
             total = ModelClassifiers(prior, loss).evaluate(z, held).totals.sum()
             if total >= lowest:
                 break
@@ -136,16 +133,19 @@ def learn(compiled: Compiled, rows: Rows, loss: Loss | None, options: Options) -
     model, num_rows = compiled.hypotheses, len(rows.x)
     rows = working_rows(rows, model.dtype).take(rng.permutation(num_rows))
     seconds = training_seconds(model, num_rows, effort * (1 + _MOST_TRIALS * _TRIAL_EFFORT))
+    effort *= min(options.learning_seconds / seconds, 1)
     with (
         devices.precision(model.dtype),
         track("prior", None, options.progress, options.clock, seconds) as tick,
     ):
         priors, found = _params(compiled), survey(model, rows, rng)
         start = _start(priors, found.flat, rng)
-        learner = _Learner(Objective(priors, *found, loss), start, rows, options, tick)
+        learner = _Learner(
+            Objective(priors, *found, loss), start, rows, options, in_time(tick, options.clock)
+        )
         trial, work = (
             size_up(model, num_rows, found, share * effort) for share in (_TRIAL_EFFORT, 1)
         )
-        prior = learner.fit(learner.choose_coldness(trial), num_rows, work, _TIME)
+        prior = learner.fit(learner.choose_coldness(trial), num_rows, work)
     params, centre, scale = devices.agree((prior.params, prior.centre, prior.scale))
     return dataclasses.replace(model, params=params, centre=centre, scale=scale)

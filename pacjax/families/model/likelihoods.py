@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 
+from pacjax.families.model.whitening.rules import Rules
+
 BINOMIAL = (dist.BinomialLogits, dist.BinomialProbs)
 _TWO = (dist.BernoulliLogits, dist.BernoulliProbs, *BINOMIAL)
 _MANY = (dist.CategoricalLogits, dist.CategoricalProbs)
@@ -45,11 +47,11 @@ def _ordinal(law: Any) -> Array:
     return pad(jax.nn.log_sigmoid(gaps), 0, 1) + pad(jax.nn.log_sigmoid(-gaps), 1, 0) + widths
 
 
-def scores_of(fn: Any, num_rows: int, legacy: bool) -> Array:
+def scores_of(fn: Any, num_rows: int, rules: Rules) -> Array:
     law = unwrapped(fn)
     if isinstance(law, CENTRED):
         scores = law.loc
-    elif legacy or not isinstance(law, dist.CategoricalProbs):
+    elif rules == Rules.FORMAT_1 or not isinstance(law, dist.CategoricalProbs):
         scores = law.logits
     elif isinstance(law, dist.OrderedLogistic):
         scores = _ordinal(law)

@@ -13,7 +13,7 @@ from pacjax.data.named import Layout
 from pacjax.families.model import likelihoods
 from pacjax.families.model.calling import HIDDEN_SITE, Call, Model, ways_to_call
 from pacjax.families.model.trace import run_model, sound
-from pacjax.families.model.whitening.rules import Noise
+from pacjax.families.model.whitening.rules import Noise, Rules
 
 _MANY_ROWS, _FEW_ROWS = 7, 2
 
@@ -46,10 +46,10 @@ class Outline(NamedTuple):
     noise: Noise
 
 
-def outline_model(model: Model, x: np.ndarray, layout: Layout | None, legacy: bool) -> Outline:
+def outline_model(model: Model, x: np.ndarray, layout: Layout | None, rules: Rules) -> Outline:
     """By the first way to call it that works."""
     probe, errors = x[evenly_spaced(len(x), _MANY_ROWS)], []
-    for call in ways_to_call(model, layout, legacy):
+    for call in ways_to_call(model, layout, rules):
         try:
             if found := _outline_call(call, probe):
                 return found

@@ -32,8 +32,11 @@ class Pass(NamedTuple):
 class _Whiten(Messenger):
     """Fills each sample site from the noise, and notes any that changes the prior's mass."""
 
-    def __init__(self, noise: Noise, likelihood: str | None, label: Any = 0) -> None:
+    def __init__(
+        self, noise: Noise, recalled: dict[str, Array], likelihood: str | None, label: Any = 0
+    ) -> None:
         super().__init__()
+        self.recalled = recalled
         self.noise, self.likelihood, self.label = noise, likelihood, label
         self.problems: dict[str, str] = {}
 
@@ -59,7 +62,7 @@ class _Whiten(Messenger):
             if msg["value"] is None:
                 msg["value"] = jnp.zeros(batch + fn.event_shape, int if fn.is_discrete else float)
         elif msg["value"] is None:
-            msg["value"] = self._draw(name, fn, batch)
+            msg["value"] = self._as_saved(name, self._draw(name, fn, batch))
             msg["infer"] = msg["infer"] | {_FILLED: True}
         elif _FILLED not in msg["infer"]:
             self.problems[name] = (
@@ -77,6 +80,14 @@ class _Whiten(Messenger):
                 f"({type(error).__name__}: {error}). Use one that has a sampler."
             ) from error
 
+    def _as_saved(self, name: str, drawn: Array) -> Array:
+        """A site's saved value, where there is one that is not NaN."""
+        if name not in self.recalled:
+            return drawn
+        saved = self.recalled[name].reshape(-1, *drawn.shape)
+        saved = saved[0 if self.noise.step is None else self.noise.step[1]]
+        return jnp.where(jnp.isnan(saved), drawn, saved.astype(drawn.dtype))
+
     def _enter_scan(self, msg: dict[str, Any]) -> None:
         """The body runs hidden from this handler, so it gets another, and its step's number."""
         if self.noise.step is not None:
@@ -89,7 +100,8 @@ class _Whiten(Messenger):
         start = self.noise.size
 
         def whitened(carry: Any, numbered: tuple[Array, Any]) -> Any:
-            with self.noise.stepping(start, length, numbered[0]), _Whiten(self.noise, None):
+            inner = _Whiten(self.noise, self.recalled, None)
+            with self.noise.stepping(start, length, numbered[0]), inner:
                 return body(carry, numbered[1])
 
         msg["args"] = whitened, first, (jnp.arange(length), items), length, reverse
@@ -110,6 +122,17 @@ def _mass_problem(msg: dict[str, Any]) -> str | None:
     return None
 
 
+def _recalled(call: Call, noise: Array | None) -> dict[str, Array]:
+    """The saved values at the end of the noise, by site."""
+    found: dict[str, Array] = {}
+    if noise is not None:
+        start = len(noise) - sum(size for _, size in call.recalled)
+        for name, size in call.recalled:
+            found[name] = noise[start : start + size]
+            start += size
+    return found
+
+
 def run_model(
     call: Call,
     inputs: Any,
@@ -122,8 +145,9 @@ def run_model(
 
     ``stand_in`` takes the place of the labels, to trace what depends on them.
     """
-    source = Noise(noise, call.legacy)
-    whiten = _Whiten(source, call.likelihood, 0 if stand_in is None else stand_in[0])
+    source = Noise(noise, call.rules)
+    label = 0 if stand_in is None else stand_in[0]
+    whiten = _Whiten(source, _recalled(call, noise), call.likelihood, label)
     with (
         handlers.block(),
         numpyro.validation_enabled(False),
@@ -135,7 +159,7 @@ def run_model(
     ):
         returned = call(inputs, stand_in)
     if call.likelihood is not None:
-        returned = scores_of(sites.pop(call.likelihood)["fn"], num_rows(inputs), call.legacy)
+        returned = scores_of(sites.pop(call.likelihood)["fn"], num_rows(inputs), call.rules)
     return Pass(returned, sites, source, whiten.problems)
 
 

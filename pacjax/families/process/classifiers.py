@@ -9,10 +9,10 @@ import numpy as np
 from scipy import linalg, special
 from scipy.linalg import lapack
 
-from pacjax.data.arrays import Rows
+from pacjax.data.arrays import RowName, Rows
 from pacjax.data.randomness import RESIDUALS, generator
 from pacjax.devices import spans
-from pacjax.families.base import Evaluation
+from pacjax.families.base import ALL, Evaluation
 from pacjax.families.losses import Loss
 from pacjax.families.process import probes
 from pacjax.families.process.matrices import Factor
@@ -112,6 +112,9 @@ class ProcessClassifiers:
         if self._watch is not None:
             self._watch()
 
+    def check_indices(self, x: np.ndarray, name: RowName) -> None:
+        self.process.check_indices(x, name)
+
     def _factor(self, points: Points, pivots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """On another machine the very last pivots, at the level of rounding, may vanish."""
         lower, failed = lapack.dpotrf(self.process.gram(points), lower=1, overwrite_a=1)
@@ -159,16 +162,20 @@ class ProcessClassifiers:
             left = self.process.variances(new) - np.einsum("ij,ij->j", loadings, loadings)
             yield part, new.mean + noise @ loadings, np.sqrt(np.maximum(left, 0))
 
-    def evaluate(self, particles: np.ndarray, rows: Rows, *, trained: bool = False) -> Evaluation:
+    def evaluate(
+        self, particles: np.ndarray, rows: Rows, *, trained: bool = False, among: Any = ALL
+    ) -> Evaluation:
+        rows = rows.take(among)
         if self.loss is not None and self.loss.watch is not None:
             self.loss.watch()
         signs = np.where(rows.index < 0, self.loss is not None, _signs(rows))
         rng = generator(self._seed, RESIDUALS)
         if trained:
-            scores = self._trained_scores(particles)
+            scores = self._trained_scores(particles)[:, among]
+            doubt = self.doubt[among] if np.ndim(self.doubt) else self.doubt
             worst = seen = mean_losses(scores, np.zeros(()), rows, self.loss, rng)
-            for side in (1, -1) if np.any(self.doubt) else ():
-                shifted = scores + side * self.doubt
+            for side in (1, -1) if np.any(doubt) else ():
+                shifted = scores + side * doubt
                 worst = np.maximum(worst, mean_losses(shifted, np.zeros(()), rows, self.loss, rng))
             in_doubt = float((worst - seen).mean())
             by_class = worst @ (rows.index[:, None] == np.arange(2)) if self.loss is None else None

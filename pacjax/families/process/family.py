@@ -9,13 +9,15 @@ import numpy as np
 from pacjax import bounds
 from pacjax.data.arrays import Arrays, Rows, evenly_spaced, first_equal_row, prefixed, unprefixed
 from pacjax.data.options import Options
-from pacjax.data.randomness import generator
+from pacjax.data.randomness import generator, resample
 from pacjax.data.study import Study
 from pacjax.families import scale
-from pacjax.families.base import Annotation, Axis, Classifiers, State
+from pacjax.families.base import NUM_RESTORED_DRAWS, Annotation, Axis, Classifiers, Held, State
+from pacjax.families.closures import check_constants
 from pacjax.families.guard import FAULT, LossGuard
 from pacjax.families.losses import takes_scores
 from pacjax.families.model.classifiers import ModelClassifiers
+from pacjax.families.probing import stand_in_rows
 from pacjax.families.process.classifiers import ProcessClassifiers, prior_loss
 from pacjax.families.process.latent import Latent
 from pacjax.families.process.matrices import check_memory
@@ -34,6 +36,16 @@ def check_covariances(direct: np.ndarray, sampled: np.ndarray) -> None:
             "so no certificate is given. Its value for a pair may depend on other rows, or "
             f"something that it reads may have changed during the call. {FAULT}"
         )
+
+
+def _check_kernel(prior: GaussianProcess, study: Study) -> None:
+    constants = list(prior.params.values())
+    if not prior.kernel.trusted:
+        process = Process(prior, study.rows.x)
+        for rows, name in study.named_parts():
+            process.check_indices(rows.x, name)
+        constants += process.variance.constants if process.variance else []
+    check_constants(constants, study.rows, "kernel")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,12 +72,13 @@ class ProcessFamily:
         shape = (size,) * (size > 1)
         study = study.for_scores(shape, options.loss is not None)
         if prior.kernel.needs_reference:
-            study = study.with_reference(options.seed)
-            assert study.reference is not None
-            prior = dataclasses.replace(prior, kernel=prior.kernel.referred_to(study.reference))
+            study = study.with_aside(options.seed)
+            assert study.aside is not None
+            prior = dataclasses.replace(prior, kernel=prior.kernel.referred_to(study.aside.x))
         guard, rows = LossGuard.of(options.loss, shape, study), study.rows
         prior = prior.with_own_noise(rows.x)
         prior.kernel.check_independent(rows.x)
+        _check_kernel(prior, study)
         guard.check_rows(generator(0).normal(size=(2, len(rows.x), *shape)), rows)
         return cls(prior, rows, options, guard, size), study
 
@@ -146,7 +159,16 @@ class ProcessFamily:
             axes["u", 1] = Axis.of_classes(study.classes)
         return Annotation({}, axes)
 
-    def state(self, particles: np.ndarray, counts: np.ndarray, x: np.ndarray) -> State:
+    def probe(self) -> np.ndarray:
+        x = self.rows.x
+        process = Process(self.prior, x)
+        rows = stand_in_rows(x.shape[1:], x.dtype)
+        try:
+            return process.gram(process.at(np.abs(rows)))
+        except Exception:  # the user's kernel need not be defined away from the user's rows
+            return np.zeros((0, 0))
+
+    def state(self, particles: np.ndarray, counts: np.ndarray) -> State:
         first, wide = (held := self._factorised[1]).probes()
         ready, own = self.prior.describe() or (None, {})
         arrays = {"x": held.x, "places": held.places, "pivots": held.pivots, "probe": first}
@@ -155,26 +177,38 @@ class ProcessFamily:
         return State(self.kind, ready, prefixed("state_", arrays) | prefixed("prior_", own))
 
     @staticmethod
-    def restore(state: State, prior: Any, particles: np.ndarray, sites: Arrays) -> Classifiers:
-        own, held = unprefixed("prior_", state.arrays), unprefixed("state_", state.arrays)
+    def without_spare_rows(held: Held, classifiers: Any, is_old: bool) -> Held:
+        """Each draw is the process conditioned on all of the certified rows."""
+        return held
+
+    @staticmethod
+    def without_rows(held: Held) -> Held | None:
+        """The draws go too, since their signs are the labels."""
+        state = State(held.state.kind, None, {})
+        return held._replace(state=state, particles=held.particles[:, :0], sites={})
+
+    @staticmethod
+    def restore(held: Held, prior: Any) -> Classifiers:
+        state, checked = held.state, resample(held.counts, NUM_RESTORED_DRAWS)
+        own, arrays = unprefixed("prior_", state.arrays), unprefixed("state_", state.arrays)
 
         def classifiers_of(prior: GaussianProcess) -> ProcessClassifiers:
-            x = held["x"]
-            return ProcessClassifiers(Process(prior, x), x, held["places"], held["pivots"])
+            x = arrays["x"]
+            return ProcessClassifiers(Process(prior, x), x, arrays["places"], arrays["pivots"])
 
         if state.ready is None:
             # Files without the wide probe were made with a kernel's own noise left out.
-            prior = prior.with_own_noise(held["x"]) if "wide_probe" in held else prior
-            kept = classifiers_of(as_certified(prior, None, held))
-            found, saved = kept.probes(), [held["probe"], held.get("wide_probe")]
-            rows, leading = kept.leading_scores(particles.astype(np.float64))
-            found, saved = [*found, leading], [*saved, sites["f"][:, rows]]
+            prior = prior.with_own_noise(arrays["x"]) if "wide_probe" in arrays else prior
+            kept = classifiers_of(as_certified(prior, None, arrays))
+            found, saved = kept.probes(), [arrays["probe"], arrays.get("wide_probe")]
+            rows, leading = kept.leading_scores(held.particles[checked].astype(np.float64))
+            found, saved = [*found, leading], [*saved, held.sites["f"][checked][:, rows]]
         else:
             kept = classifiers_of(ready := rebuild(state.ready, own))
             if prior is None:
                 return kept
             found = classifiers_of(
-                as_certified(prior, ready, held).with_own_noise(held["x"])
+                as_certified(prior, ready, arrays).with_own_noise(arrays["x"])
             ).probes()
             saved = [*kept.probes()]
         check_alike(found, saved)

@@ -15,9 +15,9 @@ from scipy import linalg
 from scipy.linalg import lapack
 
 from pacjax import bounds, devices
-from pacjax.data.arrays import Arrays, Rows
+from pacjax.data.arrays import Arrays, RowName, Rows
 from pacjax.data.randomness import RESIDUALS, generator
-from pacjax.families.base import Evaluation
+from pacjax.families.base import ALL, Evaluation
 from pacjax.families.losses import Loss
 from pacjax.families.process.matrices import check_symmetric, row_scales
 from pacjax.families.process.moments import Process
@@ -153,7 +153,7 @@ def _sampled_totals(
 class InducedClassifiers:
     inducing: Inducing
     x: np.ndarray
-    """The certified rows; after loading, a few of them."""
+    """The certified rows; after loading, made-up ones."""
     watch: Watch | None
     loss: Loss | None = None
     seed: int = 0
@@ -164,6 +164,9 @@ class InducedClassifiers:
         for watch in (self.watch, None if self.loss is None else self.loss.watch):
             if watch is not None:
                 watch()
+
+    def check_indices(self, x: np.ndarray, name: RowName) -> None:
+        self.inducing.process.check_indices(x, name)
 
     def _each(self, particles: np.ndarray, x: np.ndarray, use: Callable[..., Any]) -> list[Any]:
         """For each chunk of rows, a list of ``use(rows, group, scores, sd)`` over the particles."""
@@ -179,7 +182,10 @@ class InducedClassifiers:
         with devices.one_blas_thread():
             return inducing.process.map(chunk, list(devices.spans(len(x), size)))
 
-    def evaluate(self, particles: np.ndarray, rows: Rows, *, trained: bool = False) -> Evaluation:
+    def evaluate(
+        self, particles: np.ndarray, rows: Rows, *, trained: bool = False, among: Any = ALL
+    ) -> Evaluation:
+        rows = rows.take(among)
         m, loss = len(rows.x), self.loss
         dtype = loss and loss.dtype_for(rows)
         repeats = math.ceil(_NUM_SAMPLED / (m * self.inducing.num_scores)) if trained else 1

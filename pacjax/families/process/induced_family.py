@@ -7,8 +7,8 @@ import numpy as np
 
 from pacjax import bounds
 from pacjax.data.arrays import Arrays, Rows, evenly_spaced, prefixed, unprefixed
-from pacjax.data.randomness import RESIDUALS, generator
-from pacjax.families.base import Classifiers, State
+from pacjax.data.randomness import RESIDUALS, generator, resample
+from pacjax.families.base import NUM_RESTORED_DRAWS, Classifiers, Held, State
 from pacjax.families.guard import FAULT
 from pacjax.families.process import probes
 from pacjax.families.process.family import NUM_CHECKED_ROWS, ProcessFamily, check_covariances
@@ -20,6 +20,7 @@ from pacjax.tracing.watch import Watch
 
 # The guard draws this many rows, and that many of fewer. It refuses a sound loss with that chance.
 _MANY_ROWS, _NUM_SAMPLED, _FALSE_ALARM = 4096, 1 << 15, 1e-12
+_PROBES = ("probe", "wide_probe")
 
 
 def _few(x: np.ndarray) -> np.ndarray:
@@ -28,6 +29,29 @@ def _few(x: np.ndarray) -> np.ndarray:
 
 def _probes(process: Process, x: np.ndarray) -> list[np.ndarray]:
     return [process.gram(process.at(x)), probes.read(process, x)]
+
+
+def _own_probes(classifiers: InducedClassifiers) -> Arrays:
+    """Of a user's kernel, whose inducing points are rows, and are saved in any case."""
+    classifiers.check_unchanged()
+    inducing = classifiers.inducing
+    return dict(
+        zip(_PROBES, _probes(inducing.process, _few(inducing.points.features)), strict=True)
+    )
+
+
+def _probe_rows(arrays: Arrays) -> np.ndarray:
+    """The rows at which a saved process is compared with the one that is given to `load`."""
+    if "x" in arrays:  # formats 2 and 3 kept real ones
+        return arrays["x"]
+    if "row_shape" in arrays:
+        return generator(0).random((NUM_CHECKED_ROWS, *arrays["row_shape"]))
+    return _few(arrays["points"])
+
+
+def _ready(state: State) -> GaussianProcess:
+    assert state.ready is not None
+    return rebuild(state.ready, unprefixed("prior_", state.arrays))
 
 
 def _classifiers(inducing: Inducing, x: np.ndarray, *rest: Any) -> InducedClassifiers:
@@ -90,26 +114,47 @@ class InducedFamily(ProcessFamily):
                     f"depend on other rows, or have changed during the call. {FAULT}"
                 )
 
-    def state(self, particles: np.ndarray, counts: np.ndarray, x: np.ndarray) -> State:
-        (ready, own), held = self.prior.describe() or (None, {}), self.induced
-        arrays = {"x": _few(x), "points": held.inducing.points.features}
+    def state(self, particles: np.ndarray, counts: np.ndarray) -> State:
+        ready, own = self.prior.describe() or (None, {})
+        arrays = {"points": self.induced.inducing.points.features}
         if ready is None:
-            found = held.watch.stored if held.watch else _probes(held.inducing.process, _few(x))
-            arrays |= self.prior.learned() | {"probe": found[0], "wide_probe": found[1]}
+            arrays |= self.prior.learned() | _own_probes(self.induced)
+        else:
+            arrays |= {"row_shape": np.array(self.rows.x.shape[1:], np.int64)}
         return State(self.kind, ready, prefixed("state_", arrays) | prefixed("prior_", own))
 
     @staticmethod
-    def restore(state: State, prior: Any, particles: np.ndarray, sites: Arrays) -> Classifiers:
-        own, held = unprefixed("prior_", state.arrays), unprefixed("state_", state.arrays)
-        x, points = held["x"], held["points"]
-        ready: GaussianProcess | None = None if state.ready is None else rebuild(state.ready, own)
-        given = prior and Process(as_certified(prior, ready, held).with_own_noise(x), x)
+    def without_spare_rows(held: Held, classifiers: Any, is_old: bool) -> Held:
+        state, sites = held.state, dict(held.sites)
+        arrays = unprefixed("state_", state.arrays)
+        is_explicit = state.ready is not None and _ready(state).kernel.explicit
+        # Many draws' scores at a row would give it away, unless it is saved as a point anyway.
+        if "f" in sites and (is_explicit or sites["f"].shape[1] > len(arrays["points"])):
+            del sites["f"]
+        if is_old:
+            row_shape = np.array(arrays.pop("x").shape[1:], np.int64)
+            arrays = {name: values for name, values in arrays.items() if "probe" not in name}
+            if state.ready is not None:
+                arrays |= {"row_shape": row_shape}
+            elif classifiers is not None:
+                arrays |= _own_probes(classifiers)
+        own = prefixed("prior_", unprefixed("prior_", state.arrays))
+        state = state._replace(arrays=prefixed("state_", arrays) | own)
+        return held._replace(state=state, sites=sites)
+
+    @staticmethod
+    def restore(held: Held, prior: Any) -> Classifiers:
+        arrays = unprefixed("state_", held.state.arrays)
+        x, points = _probe_rows(arrays), arrays["points"]
+        ready = None if held.state.ready is None else _ready(held.state)
+        given = prior and Process(as_certified(prior, ready, arrays).with_own_noise(x), x)
         process = given if ready is None else Process(ready, x)
         if given is not None:
-            saved = _probes(process, x) if ready else [held["probe"], held["wide_probe"]]
+            saved = _probes(process, x) if ready else [arrays.get(name) for name in _PROBES]
             check_alike(_probes(given, x), saved)
-        inducing = Inducing(process, points, particles.shape[1] // len(points))
+        inducing = Inducing(process, points, held.particles.shape[1] // len(points))
         if ready is None:
-            values = as_given(inducing.values(particles))
-            check_alike(*([part.reshape(len(particles), -1)] for part in (values, sites["u"])))
+            checked = resample(held.counts, NUM_RESTORED_DRAWS)
+            both = as_given(inducing.values(held.particles[checked])), held.sites["u"][checked]
+            check_alike(*([part.reshape(len(checked), -1)] for part in both))
         return _classifiers(inducing, x)

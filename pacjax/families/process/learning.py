@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import math
 from typing import Any
 
@@ -22,7 +21,7 @@ from pacjax.families.process.ep import Propagation, Signs, Sites
 from pacjax.families.process.matrices import cholesky, factorise, row_scales
 from pacjax.families.process.moments import Process
 from pacjax.priors.process import Anchors, GaussianProcess
-from pacjax.progress.bar import track
+from pacjax.progress.bar import in_time, track
 
 # The most rows that fit the hyperparameters, and that the prior is then conditioned on.
 _MAX_FIT_ROWS, _MAX_ANCHORS = 500, 4000
@@ -36,8 +35,8 @@ _MULTIPLES = (1e-4, 1e-3, 1e-2, 0.1, 10, 1e2, 1e3, 1e4)
 _FIRST_NOISE, _LEAST_NOISE = 0.1, 1e-4
 # Sites on real values, this many times as precise as the noise, leave just the noise.
 _SHARP = 1e4
-# Of a time budget.
-_TIME_SHARE = 0.35
+# The multiply-adds of a step: for each of rows³, and for each of rows² times the features.
+_PER_CUBE, _PER_FEATURE = 8, 10
 
 
 def _evidence(gram: np.ndarray, rows: Rows, noise: float, sites: Sites | None) -> Propagation:
@@ -75,7 +74,10 @@ def _fit_params(
     if not declared:  # only the likelihood's noise is fitted, so the kernel need not be traced
         features = _gram(prior, rows.x)
     maps = {name: biject_to(constraint) for name, (_, constraint) in declared.items()}
-    num_steps = max(round(_NUM_STEPS * options.effort), 1)
+    size = len(features)
+    work = size**2 * (_PER_CUBE * size + _PER_FEATURE * features[0].size)
+    affordable = options.learning_seconds * devices.CORE.rate / work
+    num_steps = max(round(min(_NUM_STEPS * options.effort, affordable)), 1)
     pace = optax.cosine_decay_schedule(_FIRST_PACE, num_steps)
     optimizer = optax.with_extra_args_support(options.optimizer or optax.adam(pace, *_MOMENTA))
 
@@ -119,16 +121,18 @@ def _fit_params(
                 return _evidence(np.asfortranarray(gram), rows, float(noise), None).log_mass
         return -math.inf
 
-    best, clock = score(free), options.clock.part(_TIME_SHARE)
+    best = score(free)
     scales = [name for name, (_, kind) in declared.items() if kind is constraints.positive]
     for name in scales:
         for multiple in _MULTIPLES:
             other = (free[0] | {name: start[name] + math.log(multiple)}, free[1])
-            if clock.left > 0 and (value := score(other)) > best + 1:
+            options.clock.check()
+            if (value := score(other)) > best + 1:
                 free, best = other, value
     state = optimizer.init(free)
-    with track("learning", num_steps, options.progress, options.clock) as tick:
-        for _ in itertools.takewhile(lambda _: clock.left > 0, range(num_steps)):
+    with track("learning", num_steps, options.progress, options.clock) as bar:
+        tick = in_time(bar, options.clock)
+        for _ in range(num_steps):
             gram, noise = jax.device_get(covariance(free, features))
             if not np.isfinite(gram).all():
                 raise ValueError(

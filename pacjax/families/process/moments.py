@@ -7,12 +7,13 @@ import numpy as np
 from scipy import linalg
 
 from pacjax import devices
-from pacjax.data.arrays import as_traced, evenly_spaced, whole_rows
+from pacjax.data.arrays import RowName, as_traced, evenly_spaced, whole_rows
 from pacjax.devices import spans
 from pacjax.families.process.matrices import check_symmetric
 from pacjax.priors.kernels import covariances_agree
 from pacjax.priors.process import GaussianProcess
 from pacjax.progress.bar import track
+from pacjax.tracing.indices import first_outside, outside_error
 from pacjax.tracing.program import if_it_runs
 
 # Rows: that show the kernel its input; whose variances take one call; that one thread fills.
@@ -40,6 +41,8 @@ class Process:
         sample = x[evenly_spaced(len(x), min(len(x), _NUM_EXAMPLES))]
         self._example = prior.kernel.features(sample)
         self.tile, self.frozen = prior.kernel.on_host(prior.params, self._example)
+        self.variance = prior.kernel.on_one_row(prior.params, self._example)
+        """Of a user's kernel that JAX can trace."""
         is_whole = self._example.dtype.kind == "i"
         self._float_tile = if_it_runs(self._tile_for_floats) if is_whole else None
         if prior.anchors is not None:
@@ -76,6 +79,15 @@ class Process:
         if self._float_tile and not whole_rows(features).all():
             return features
         return as_traced(features, self._example.dtype, "kernel", "x")
+
+    def check_indices(self, x: np.ndarray, name: RowName) -> None:
+        if self.variance is None:
+            return
+        features = self.features(x).astype(self._example.dtype)
+        with devices.host_float64():
+            row = first_outside(self.variance, (), features)
+        if row is not None:
+            raise outside_error(name(row), "kernel")
 
     def _checked(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore", invalid="ignore"):

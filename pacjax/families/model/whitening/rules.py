@@ -5,6 +5,7 @@ the sample. It only makes that prior differ, by rounding, from the one that the 
 """
 
 import contextlib
+import enum
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -27,6 +28,22 @@ Shape = tuple[int, ...]
 _UNDERFLOW, _COARSE = (12.5, 37.0), (4.4, 7.6)
 
 
+# A seeded law's key is two words, each its noise in steps of one over this.
+_KEY_STEPS = 2**14
+# NumPyro draws a site through these, so a class that defines any of them has a sampler of its own.
+_SAMPLING = ("sample", "sample_with_intermediates", "__call__")
+
+
+class Rules(enum.IntEnum):
+    """A saved particle is noise, so each file must be read by the rules that it was drawn by."""
+
+    FORMAT_1 = 0
+    FORMAT_3 = 1
+    """Adds `_LATER_RULES`, and scores an ordinal site without cancellation."""
+    FORMAT_4 = 2
+    """Trusts no inherited icdf, and takes a seeded law's key straight from the noise."""
+
+
 class Limit(NamedTuple):
     """Where these coordinates of the noise leave this range, the site is only roughly its law."""
 
@@ -39,9 +56,11 @@ class Limit(NamedTuple):
 class Noise:
     """Hands out consecutive pieces of a vector; with no vector, counts what is asked for."""
 
-    def __init__(self, vector: Array | None = None, legacy: bool = False) -> None:
-        """``legacy`` leaves out the rules that formats 1 and 2 were saved without."""
-        self.vector, self.legacy = vector, legacy
+    def __init__(self, vector: Array | None = None, rules: Rules = Rules.FORMAT_4) -> None:
+        self.vector = vector
+        self.rules = rules
+        self.seeded: set[str] = set()
+        """The sites for which the noise only seeds a sampler."""
         self.step: tuple[int, Array] | None = None
         self.size, self.site = 0, ""
         self.limits: list[Limit] = []
@@ -80,13 +99,14 @@ Rule = Callable[[Any, Shape, Noise], Array]
 
 def draw(fn: Any, batch: Shape, noise: Noise) -> Array:
     """A draw of shape ``batch + fn.event_shape``, independent across ``batch``."""
-    rules = _RULES if noise.legacy else _RULES | _LATER_RULES
-    return rules.get(_sampler_owner(type(fn)), _any_other)(fn, batch, noise)
+    rules = _RULES if noise.rules == Rules.FORMAT_1 else _RULES | _LATER_RULES
+    methods = _SAMPLING if noise.rules >= Rules.FORMAT_4 else _SAMPLING[:1]
+    return rules.get(_sampler_owner(type(fn), methods), _any_other)(fn, batch, noise)
 
 
-def _sampler_owner(kind: type) -> type:
+def _sampler_owner(kind: type, methods: tuple[str, ...] = _SAMPLING) -> type:
     """A subclass with a sampler of its own is another distribution, whatever it inherits from."""
-    return next(base for base in kind.__mro__ if "sample" in vars(base))
+    return next(base for base in kind.__mro__ if not vars(base).keys().isdisjoint(methods))
 
 
 def _whole(kind: type) -> Rule:
@@ -176,28 +196,49 @@ def _mixture(fn: Any, batch: Shape, noise: Noise) -> Array:
     return jnp.take_along_axis(options, choice, len(batch)).squeeze(len(batch))
 
 
+def _has_own_icdf(fn: Any, batch: Shape, rules: Rules) -> bool:
+    kind = type(fn)
+    if fn.event_shape or fn.is_discrete:
+        return False
+    # A subclass that replaces the sampler still inherits the icdf of the law that it replaced.
+    owner = _sampler_owner(kind, ("icdf",))
+    if rules >= Rules.FORMAT_4 and not issubclass(owner, _sampler_owner(kind)):
+        return False
+    try:
+        jax.eval_shape(fn.icdf, jnp.full(batch, 0.5))
+    except (NotImplementedError, ImportError):
+        return False
+    return True
+
+
+def _key_words(z: Array, rules: Rules) -> Array:
+    if rules < Rules.FORMAT_4:
+        return (special.ndtr(z) * 2**22).astype("uint32")
+    # Exact operations only: one bit of rounding in a key would give a wholly other draw.
+    return jax.lax.bitcast_convert_type(jnp.floor(z * _KEY_STEPS).astype("int32"), jnp.uint32)
+
+
 def _any_other(fn: Any, batch: Shape, noise: Noise) -> Array:
     """Through the inverse CDF where there is one, else by seeding the law's own sampler."""
-    if not fn.event_shape and not fn.is_discrete:
-        try:
-            jax.eval_shape(fn.icdf, jnp.full(batch, 0.5))
-        except (NotImplementedError, ImportError):
-            pass
-        else:
-            share = special.ndtr(noise.bounded(batch, (True, True)))
-            edge = jnp.finfo(share.dtype).epsneg
-            return fn.icdf(jnp.clip(share, edge, 1 - edge))
+    if _has_own_icdf(fn, batch, noise.rules):
+        share = special.ndtr(noise.bounded(batch, (True, True)))
+        edge = jnp.finfo(share.dtype).epsneg
+        return fn.icdf(jnp.clip(share, edge, 1 - edge))
+    noise.seeded.add(noise.site)
     # One key per element, so that a move can redraw one element and keep the rest.
     size = math.prod(batch)
-    words = jax.lax.stop_gradient(special.ndtr(noise.normal((size, 2))) * 2**22).astype("uint32")
+    words = _key_words(jax.lax.stop_gradient(noise.normal((size, 2))), noise.rules)
     expanded = fn.expand(batch)
 
-    def element(word: Array, place: Array) -> Array:
+    def whole(word: Array) -> Array:
         key = jax.random.wrap_key_data(word, impl="threefry2x32")
-        return expanded.sample(key).reshape((size, *fn.event_shape))[place]
+        return expanded(rng_key=key, sample_intermediates=True)[0]
+
+    def element(word: Array, place: Array) -> Array:
+        return whole(word).reshape((size, *fn.event_shape))[place]
 
     if size > _MAX_SEPARATE_KEYS:
-        return expanded.sample(jax.random.wrap_key_data(words[0], impl="threefry2x32"))
+        return whole(words[0])
     return jax.vmap(element)(words, jnp.arange(size)).reshape(batch + fn.event_shape)
 
 

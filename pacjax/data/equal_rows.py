@@ -1,0 +1,170 @@
+"""Which rows of a table are equal, and whether chance could have made so many so.
+
+Equal rows are independent draws that coincide, or copies from a join or from oversampling. Taking
+them for copies only ever raises a bound, so the rule here is free to look at every row.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from pacjax.data.arrays import Rows
+
+# Cells that are hashed at once, so that memory does not grow with the table.
+_BLOCK_CELLS = 1 << 18
+# A column with at most this many values is a category. A table with so few distinct rows is too
+# small for their counts to show anything.
+_FEW = 16
+# Copies are suspected at this many times the repeated rows that chance gives. Honest columns
+# depend on each other, so a lower factor would loosen the bounds of ordinary tables.
+_REPEATS_FACTOR = 3
+# The same for equal pairs and for distinct rows, which dependent columns move much further.
+_WIDE_FACTOR = 10
+# A column in which more than this share of the values are new is a key, a time or a measurement.
+_UNIQUE_SHARE = 0.9
+# Wider rows are images or embeddings, which hold no key, and looking for one would be slow.
+_MOST_COLUMNS_WITH_KEYS = 256
+
+
+def _rounded(values: np.ndarray) -> np.ndarray:
+    """In float32, so that a row still equals itself after a trip through a file or a device."""
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32) + np.float32(0)  # adding zero makes −0.0 and 0.0 one
+
+
+def row_keys(x: np.ndarray, columns: np.ndarray | None = None) -> np.ndarray:
+    """A 64-bit hash of each row, or of these places in each flattened row."""
+    flat = x.reshape(len(x), math.prod(x.shape[1:]))
+    places = slice(None) if columns is None else columns
+    factors = np.random.PCG64(0).random_raw(flat.shape[1])[places] | np.uint64(1)
+    keys = np.empty(len(flat), np.uint64)
+    size = max(_BLOCK_CELLS // flat.shape[1], 1)
+    for start in range(0, len(flat), size):
+        bits = _rounded(flat[start : start + size, places]).view(np.uint32)
+        # Small whole numbers differ only in their high bits, which a product would push out.
+        bits ^= bits >> np.uint32(16)
+        keys[start : start + size] = np.einsum("ij,j->i", bits, factors, dtype=np.uint64)
+    return keys
+
+
+def digest(keys: np.ndarray) -> str:
+    """Of all the rows with these keys, in any order. It tells nothing of any one of them."""
+    return hashlib.sha256(np.sort(keys).astype("<u8").tobytes()).hexdigest()
+
+
+def _codes(values: np.ndarray) -> np.ndarray:
+    """Numbers from 0, in the order of first appearance."""
+    return pd.factorize(values, use_na_sentinel=False)[0]
+
+
+def _refined(groups: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    return _codes(groups * (codes.max() + 1) + codes)
+
+
+def first_of_each(groups: np.ndarray) -> np.ndarray:
+    """The places at which a group appears for the first time."""
+    return np.flatnonzero(~pd.Series(groups).duplicated().to_numpy())
+
+
+class Stack:
+    """Several sets of labelled rows as one table, without a copy of their inputs."""
+
+    def __init__(self, parts: Sequence[Rows], columns: np.ndarray | None = None) -> None:
+        """``columns`` are the places in a flattened row that count; by default all."""
+        self._parts = parts
+        self._inputs = [part.x.reshape(len(part.x), -1) for part in parts]
+        self._columns = np.arange(self._inputs[0].shape[1]) if columns is None else columns
+        keys = np.concatenate([row_keys(x, columns) for x in self._inputs])
+        self._input_groups = _codes(keys)
+        labels = np.concatenate([part.y for part in parts])
+        self.groups = _refined(self._input_groups, _codes(labels))
+        """A number for each row. Rows with equal inputs and equal labels share one."""
+
+    def copies(self) -> np.ndarray | None:
+        """Like ``groups``, if equal rows far outnumber what chance gives; otherwise None."""
+        keyless = self._without_keys()
+        if keyless is not None and keyless._is_beyond_chance():
+            return keyless.groups
+        return self.groups if self._is_beyond_chance() else None
+
+    def _column(self, place: int | np.integer) -> np.ndarray:
+        return _rounded(np.concatenate([x[:, place] for x in self._inputs]))
+
+    def _without_keys(self) -> "Stack | None":
+        """A join may give each copy a key or a time of its own. None if there is no sign of it."""
+        if len(self._columns) > _MOST_COLUMNS_WITH_KEYS:
+            return None
+        most = _UNIQUE_SHARE * len(self.groups)
+        kept = [place for place in self._columns if len(pd.unique(self._column(place))) <= most]
+        if len(kept) in (0, len(self._columns)):
+            return None
+        rest = Stack(self._parts, np.array(kept))
+        num_distinct = rest.groups.max() + 1
+        # Rows that merely share their categories would not always share their label too.
+        labels_follow = num_distinct == rest._input_groups.max() + 1
+        return rest if labels_follow and num_distinct <= most else None
+
+    def _is_beyond_chance(self) -> bool:
+        counts = np.bincount(self.groups)
+        num_rows = len(self.groups)
+        num_repeats = num_rows - len(counts)
+        if num_repeats <= _REPEATS_FACTOR:
+            return False
+        is_varied = len(counts) > _FEW
+        # Independent draws do not all come in pairs, or in fives.
+        if is_varied and np.gcd.reduce(counts) > 1:
+            return True
+        by_chance, has_measurements = self._counts_by_chance()
+        if num_repeats > _REPEATS_FACTOR * (num_rows - len(by_chance) + 1):
+            return True
+        # Where chance repeats a third of the rows that test is blind, and these two still see.
+        too_few_distinct = _WIDE_FACTOR * len(counts) < len(by_chance)
+        too_many_pairs = _num_pairs(counts) > _WIDE_FACTOR * (_num_pairs(by_chance) + 1)
+        return is_varied and (too_few_distinct or (has_measurements and too_many_pairs))
+
+    def _counts_by_chance(self) -> tuple[np.ndarray, bool]:
+        """How often each input occurs once the columns are shuffled apart.
+
+        Categories stay with their class, since honest ones depend on each other through it. Also
+        returns whether any column has more than a few values.
+        """
+        rng = np.random.default_rng(0)
+        classes = _codes(np.concatenate([part.index for part in self._parts]))
+        sizes = np.bincount(classes)
+        by_class = np.argsort(classes, kind="stable")
+        starts = (np.cumsum(sizes) - sizes)[classes]
+        groups = np.zeros(len(classes), np.int64)
+        has_measurements = False
+        for codes in self._variables():
+            if codes.max() < _FEW:
+                donors = by_class[starts + rng.integers(sizes[classes])]
+            else:
+                donors = rng.permutation(len(codes))
+                has_measurements = True
+            groups = _refined(groups, codes[donors])
+            if groups.max() + 1 == len(groups):
+                break
+        return np.bincount(groups), has_measurements
+
+    def _variables(self) -> Iterator[np.ndarray]:
+        """Each column as codes. Neighbouring indicators that exclude each other are one column."""
+        category = np.zeros(len(self.groups), np.int64)
+        for place in self._columns:
+            values = self._column(place)
+            codes = _codes(values)
+            if codes.max() > 1:
+                yield codes
+            elif codes.max() == 1:
+                is_on = values == values.max()
+                if category[is_on].any():
+                    yield category
+                    category = np.zeros_like(category)
+                category[is_on] = category.max() + 1
+        yield category
+
+
+def _num_pairs(counts: np.ndarray) -> int:
+    return int(counts @ (counts - 1)) // 2

@@ -1,0 +1,115 @@
+"""The rows that count if equal rows are copies, and held-out rows that are not held out.
+
+docs/guarantee.md says why the larger of two bounds holds under either reading.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pacjax.data.arrays import Rows
+from pacjax.data.equal_rows import Stack, first_of_each
+
+REPEATS = ("auto", "independent")
+# Two independent samples with no more distinct rows than this may well hold the same ones.
+FEW_DISTINCT = 4
+# Held-out rows are the training rows at this many times the matches that a new sample would have.
+_MATCHES_FACTOR = 3
+
+
+class Distinct(NamedTuple):
+    """The places of the rows that count if equal rows are copies; None if they are no copies."""
+
+    certified: np.ndarray | None = None
+    """Each distinct row once, less any that equal a set-aside row."""
+    test: np.ndarray | None = None
+    """Each distinct held-out row once, less any that equal a training row."""
+
+
+NO_COPIES = Distinct()
+
+
+def check_repeats(repeats: object) -> str:
+    if not isinstance(repeats, str) or repeats not in REPEATS:
+        raise ValueError(f'repeats must be "auto" or "independent", but is {repeats!r}.')
+    return repeats
+
+
+def new_rows(groups: np.ndarray, earlier: np.ndarray) -> np.ndarray | None:
+    """The place of the first row of each group that is not ``earlier``; None if that is all."""
+    is_earlier = np.zeros(max(groups.max(), earlier.max(initial=0)) + 1, bool)
+    is_earlier[earlier] = True
+    firsts = first_of_each(groups)
+    places = firsts[~is_earlier[groups[firsts]]]
+    return None if len(places) == len(groups) else places
+
+
+def distinct_rows(
+    rows: Rows, earlier: Sequence[Rows] = (), columns: np.ndarray | None = None
+) -> np.ndarray | None:
+    """The places of ``rows`` that count if equal rows are copies, or None if all do.
+
+    Args:
+        rows: Those that are to give a bound.
+        earlier: Rows that shaped the classifier.
+        columns: The places in a flattened row that it reads; by default all.
+    """
+    groups = Stack([*earlier, rows], columns).copies()
+    size = len(rows.x)
+    return None if groups is None else new_rows(groups[-size:], groups[:-size])
+
+
+def check_held_out(
+    training: Sequence[Rows], test: Rows, columns: np.ndarray | None, repeats: str, name: str
+) -> None:
+    """Refuse held-out rows that are the training rows, or mostly so. ``name`` is their argument."""
+    groups = Stack([*training, test], columns).groups
+    trained, held = np.split(groups, [-len(test.x)])
+    counts = np.bincount(trained, minlength=groups.max() + 1)
+    held_counts = np.bincount(held, minlength=len(counts))
+    is_same_set = np.array_equal(counts, held_counts) and len(counts) > FEW_DISTINCT
+    if is_same_set or (np.array_equal(trained, held) and len(counts) > 1):
+        raise same_rows(name)
+    if repeats == "independent":
+        return
+    # A new row meets a training row about as often as a training row meets another.
+    num_twins = counts[counts > 1].sum()
+    by_chance = len(held) * (num_twins + 1) / len(trained)
+    num_shared = int((counts[held] > 0).sum())
+    is_most = 2 * num_shared > len(held) or 2 * (held_counts[trained] > 0).sum() > len(trained)
+    if is_most and num_shared > _MATCHES_FACTOR * by_chance + 1:
+        raise ValueError(
+            f"{num_shared:,} of the {len(held):,} rows in {name} are training rows, so they are "
+            "not held out, and their loss would flatter the classifier. Pass rows that played no "
+            'part in training. If they are new draws that coincide, pass repeats="independent".'
+        )
+
+
+def same_rows(name: str) -> ValueError:
+    return ValueError(
+        f"The rows in {name} are the training rows, so nothing is held out, and their loss would "
+        "flatter the classifier. Pass rows that played no part in training."
+    )
+
+
+def describe_certified(num_distinct: int, num_certified: int, has_aside: bool) -> str:
+    others = " and from those set aside" if has_aside else ""
+    return (
+        f"Only {num_distinct:,} of the {num_certified:,} certified rows differ from each "
+        f"other{others}, far fewer than chance would leave. They may be copies, as after a join "
+        "or oversampling, so each bound is the larger of that from all rows and that from the "
+        'distinct ones. If equal rows are independent draws, pass repeats="independent".'
+    )
+
+
+def describe_test(num_distinct: int, num_test: int) -> str:
+    if num_distinct == 0:
+        return (
+            f"Each of the {num_test:,} held-out rows equals a training row, so there is no "
+            "held-out loss. Split the rows before they are copied."
+        )
+    return (
+        f"The held-out loss is that of {num_distinct:,} of the {num_test:,} held-out rows. The "
+        "others equal a training row or each other, and may be copies."
+    )

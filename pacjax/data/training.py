@@ -1,0 +1,50 @@
+"""What a fitted classifier knows of its training rows, so that `certify` can refuse them.
+
+A user's function, or a pipeline, may stand between `certify` and the classifier. So the classifier
+announces the rows that it is asked about, and `certify` listens.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from pacjax.data.arrays import Rows
+
+
+class Training(NamedTuple):
+    digest: str
+    """Of the inputs of all training rows; empty if a file did not record it."""
+    columns: np.ndarray | None = None
+    """The places in a flattened row that the classifier reads; None for all."""
+    parts: tuple[Rows, ...] = ()
+    """The rows themselves, which a loaded result does not have."""
+    classes: np.ndarray | None = None
+
+
+class Question(NamedTuple):
+    training: Training
+    x: np.ndarray
+    """The rows to predict, encoded as the training rows were."""
+
+
+_questions = contextvars.ContextVar[list[Question] | None]("questions", default=None)
+
+
+def announce(training: Callable[[], Training], x: np.ndarray) -> None:
+    """``training`` is called only if someone listens, since a digest reads every row."""
+    if (questions := _questions.get()) is not None:
+        questions.append(Question(training(), x))
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[list[Question]]:
+    """Gives a list, which fills with what is announced in this block."""
+    questions: list[Question] = []
+    token = _questions.set(questions)
+    try:
+        yield questions
+    finally:
+        _questions.reset(token)

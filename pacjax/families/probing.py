@@ -1,0 +1,39 @@
+"""Made-up rows at which a prior is read, to know it again with no row of the user's."""
+
+import numpy as np
+
+_NUM_ROWS = 64
+# A function may read its inputs in any units, so half of the rows get sizes between these.
+_SMALLEST, _LARGEST = 1e-2, 1e4
+# Of a value, or of its neighbours' size: more than another machine's rounding would explain.
+SLACK = 3e-4
+# Rounding may flip this share of discrete values or hard outputs; another prior moves many.
+MOST_FLIPPED = 0.005
+
+
+def stand_in_rows(row_shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Half are positive, for a logarithm, and a quarter small and whole, for an index or a flag."""
+    rng = np.random.default_rng(0)
+    sizes = np.r_[np.ones(_NUM_ROWS // 2), np.geomspace(_SMALLEST, _LARGEST, _NUM_ROWS // 2)]
+    rows = (rng.normal(size=(*row_shape[::-1], _NUM_ROWS)) * sizes).T
+    rows[::2] = np.abs(rows[::2])
+    rows[::4] = np.round(2 * rows[::4])
+    return (np.abs(2 * rows) if dtype.kind in "iu" else rows).astype(dtype)
+
+
+def is_moved(found: np.ndarray, saved: np.ndarray, slack: float = SLACK) -> np.ndarray:
+    """Where values differ by more than rounding. The first axis runs over draws."""
+    found, saved = found.astype(np.float64), saved.astype(np.float64)
+    sizes = np.where(np.isfinite(saved), np.abs(saved), 0)
+    typical = np.median(sizes, axis=0) if sizes.size else 0.0
+    return ~np.isclose(found, saved, slack, slack * typical, equal_nan=True)
+
+
+def share_moved(found: np.ndarray, saved: np.ndarray) -> float:
+    if found.shape != saved.shape:
+        return 1.0
+    return float(is_moved(found, saved).sum() / max(saved.size, 1))
+
+
+def probes_agree(found: np.ndarray, saved: np.ndarray) -> bool:
+    return share_moved(found, saved) <= MOST_FLIPPED

@@ -1,0 +1,165 @@
+"""Finding the rows that make a function look outside one of its tables.
+
+JAX raises no error there. It takes the last entry or NaN, and counts a negative index from the end.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pacjax import devices
+from pacjax.data.arrays import padded
+from pacjax.tracing import internals
+from pacjax.tracing._lifting import Replay
+from pacjax.tracing.compiled import Shared
+from pacjax.tracing.program import Program
+
+# Rows in one call. There is one size, so that the check compiles once.
+_CHUNK_ROWS = 512
+# The nested functions that are followed. A while loop cannot hand back what its steps found.
+_FOLLOWED = ("jit", "remat2", "cond", "scan")
+# JAX's own searches keep their indices in range, or do not use what lies beyond.
+_SEARCHES = ("searchsorted", "_searchsorted", "interp", "_interp")
+
+
+def _is_on_purpose(equation: Any) -> bool:
+    """Whether the user chose what an index out of range gives, as with ``mode="clip"``."""
+    fill = equation.params.get("fill_value")
+    is_float = jnp.issubdtype(equation.invars[0].aval.dtype, jnp.floating)
+    has_own_fill = is_float and fill is not None and not np.isnan(fill)
+    return has_own_fill or equation.params["mode"] == jax.lax.GatherScatterMode.CLIP
+
+
+def _wraps_around(equation: Any, sources: dict[Any, Any]) -> bool:
+    """Whether it is the step of JAX's indexing that adds a table's length to a negative index."""
+    if equation.primitive.name != "select_n" or len(equation.invars) != 3:
+        return False
+    if any(map(internals.is_literal, equation.invars)):
+        return False
+    is_negative, index, wrapped = equation.invars
+    test, total = sources.get(is_negative), sources.get(wrapped)
+    return (
+        test is not None
+        and total is not None
+        and (test.primitive.name, total.primitive.name) == ("lt", "add")
+        and test.invars[0] is index is total.invars[0]
+        and jnp.issubdtype(index.aval.dtype, jnp.integer)
+    )
+
+
+def _indices_of(equation: Any, sources: dict[Any, Any]) -> list[Any]:
+    name = equation.primitive.name
+    if name == "gather" or name.startswith("scatter"):
+        return [] if _is_on_purpose(equation) else [equation.invars[1]]
+    if name == "dynamic_slice":
+        return list(equation.invars[1:])
+    return [equation.invars[1]] if _wraps_around(equation, sources) else []
+
+
+def _mark(jaxpr: Any, reads_row: list[bool], marked: set[int]) -> list[bool]:
+    """Add each lookup by the row, and each function around one. Which outputs read the row."""
+    of_row = {
+        id(variable) for variable, reads in zip(jaxpr.invars, reads_row, strict=True) if reads
+    }
+    sources: dict[Any, Any] = {}
+    for equation in jaxpr.eqns:
+        inputs = [id(atom) in of_row for atom in equation.invars]
+        outputs = [any(inputs)] * len(equation.outvars)
+        name = equation.primitive.name
+        if any(id(atom) in of_row for atom in _indices_of(equation, sources)):
+            marked.add(id(equation))
+        elif any(inputs) and name in _FOLLOWED and equation.params.get("name") not in _SEARCHES:
+            for inner in map(internals.body, internals.nested(equation)):
+                found = _mark(inner, inputs[len(inputs) - len(inner.invars) :], marked)
+                outputs = found if name == "jit" else outputs
+                if not marked.isdisjoint(map(id, inner.eqns)):
+                    marked.add(id(equation))
+        for variable, reads in zip(equation.outvars, outputs, strict=True):
+            sources[variable] = equation
+            if reads:
+                of_row.add(id(variable))
+    return [id(atom) in of_row for atom in jaxpr.outvars]
+
+
+def _lookups(program: Program) -> set[int]:
+    jaxpr = program.structure.jaxpr
+    marked: set[int] = set()
+    _mark(jaxpr, [False] * (len(jaxpr.invars) - 1) + [True], marked)
+    return marked
+
+
+def _is_outside(equation: Any, operands: list[Any]) -> Array:
+    name, params = equation.primitive.name, equation.params
+    if name == "select_n":
+        return jnp.any(operands[0])
+    shape = np.array(equation.invars[0].aval.shape)
+    if name == "dynamic_slice":
+        starts = jnp.stack(operands[1:])
+        last = shape - params["slice_sizes"]
+    elif name == "gather":
+        starts = operands[1]
+        last = (shape - params["slice_sizes"])[list(params["dimension_numbers"].start_index_map)]
+    else:
+        starts = operands[1]
+        last = shape[list(params["dimension_numbers"].scatter_dims_to_operand_dims)] - 1
+    return jnp.any((starts < 0) | (starts > last))
+
+
+class _Checking(Replay):
+    """Each function gives one more output: whether a marked lookup in it was out of range."""
+
+    def __init__(self, marked: set[int]) -> None:
+        self._marked = marked
+
+    def run(self, traced: Any, *args: Any) -> list[Any]:
+        jaxpr = internals.body(traced)
+        values = [*internals.constants(traced), *args]
+        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
+        is_outside = jnp.zeros((), bool)
+
+        def read(atom: Any) -> Any:
+            return atom.val if internals.is_literal(atom) else known[atom]
+
+        for equation in jaxpr.eqns:
+            is_marked = id(equation) in self._marked
+            operands = list(map(read, equation.invars))
+            if is_marked and equation.primitive.name in _FOLLOWED:
+                *outputs, inside = self.open(equation, *operands)
+                is_outside |= inside.any()
+            else:
+                function = internals.equation_function(equation, jaxpr)
+                outputs = function(*map(read, internals.operands(equation)))
+                is_outside |= is_marked and _is_outside(equation, operands)
+            known |= dict(zip(equation.outvars, outputs, strict=True))
+        return [*map(read, jaxpr.outvars), is_outside]
+
+
+@Shared
+def _outside(program: Program, leading: Any, x: Array) -> Array:
+    arguments = *program.constants, *jax.tree.leaves(leading)
+    run = functools.partial(_Checking(_lookups(program)).run, program.structure.jaxpr, *arguments)
+    return jax.vmap(lambda row: run(row)[-1])(x)
+
+
+def first_outside(program: Program, leading: tuple[Any, ...], x: np.ndarray) -> int | None:
+    """The first row for which ``program(*leading, row)`` indexes outside a table, if any does."""
+    if not _lookups(program):
+        return None
+    for span in devices.spans(len(x), _CHUNK_ROWS):
+        is_outside = np.asarray(_outside(program, leading, padded(x[span], _CHUNK_ROWS)))
+        if is_outside.any():
+            return span.start + int(is_outside.argmax())
+    return None
+
+
+def outside_error(row_name: str, function: str) -> ValueError:
+    return ValueError(
+        f"In {row_name}, a number is negative or too large for the array that it indexes in the "
+        f"{function}, where JAX would silently take another entry. Number the groups from 0, and "
+        "give the array room for every one that can occur. If that was meant, write it out, as "
+        "with jnp.clip(index, 0, size - 1) or index % size."
+    )
