@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 # Installing skips byte-compiling, so the modules that get used must be cached on first import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint notebooks
+.PHONY: demo test quick portable lint notebooks
 
 demo: $(VENV)/.installed
 	$(BIN)/pacjax demo
@@ -17,6 +17,10 @@ test: $(VENV)/.installed-dev
 
 quick: $(VENV)/.installed-dev
 	$(PYTEST) -m 'not slow'
+
+# What must also pass on the oldest supported Python and JAX.
+portable: quick
+	$(PYTEST) -m slow tests/storage
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

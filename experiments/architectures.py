@@ -33,8 +33,8 @@ def _figures(result: pacjax.Result) -> dict[str, Any]:
         "bound": result.bound,
         "held-out": result.test_loss,
         "target": result.target.partition(":")[0],
-        "ln Z": None if is_fitted else result.log_mass,
-        "error": None if is_fitted else result.log_mass_se,
+        "ln Z": None if is_fitted else result.log_normalizer,
+        "error": None if is_fitted else result.log_normalizer_se,
         "seconds": result.seconds,
     }
 

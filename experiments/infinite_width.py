@@ -87,8 +87,9 @@ def certify(
         "m": m,
         "flipped": flipped,
         "target": result.target.partition(":")[0],
-        **{name: getattr(result, name) for name in ("bound", "test_loss", "log_mass")},
-        "error": result.log_mass_se,
+        **{name: getattr(result, name) for name in ("bound", "test_loss")},
+        "ln Z": result.log_normalizer,
+        "error": result.log_normalizer_se,
         "EP": ep_log_mass(prior, x[:m], y) if hard and m <= most_ep_rows else math.nan,
         "seconds": seconds,
         "peak_gb": peak,
@@ -115,7 +116,7 @@ def curve(arguments: argparse.Namespace) -> None:
         for colour, (kernel, line) in zip(("C0", "C1"), part.groupby("kernel"), strict=True):
             ax.loglog(line["m"], line["bound"], "o-", color=colour, label=f"{kernel}: certificate")
             ax.loglog(line["m"], line["test_loss"], ":", color=colour, label=f"{kernel}: held out")
-            gap = line["log_mass"] - line["EP"]
+            gap = line["ln Z"] - line["EP"]
             axes[2].errorbar(line["m"], gap, 2 * line["error"], label=f"{data}, {kernel}")
         ax.set(title=data, xlabel="training rows", ylabel="error")
         ax.set_yticks([0.05, 0.1, 0.2, 0.4], ["0.05", "0.1", "0.2", "0.4"])

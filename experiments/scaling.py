@@ -43,7 +43,7 @@ def measure(engine: str, grown: str) -> dict[str, Any]:
         "rows": m,
         "variables": result._draws.particles.shape[1],
         "draws": result.num_draws,
-        "error": result.log_mass_se,
+        "error": result.log_normalizer_se,
         "seconds": time.perf_counter() - began,
         "peak_gb": common.peak_memory_gb(),
     }

@@ -62,7 +62,7 @@ def certify(name: str) -> dict[str, Any]:
     prior, x, y, m = CASES[name]()
     analyze, began = pacjax.analyze, time.perf_counter()
     result = analyze(prior, x[:m], y[:m], test=(x[m:], y[m:]), progress=False)
-    figures = ("bound", "train_loss", "test_loss", "log_mass", "log_mass_se")
+    figures = ("bound", "train_loss", "test_loss", "log_normalizer", "log_normalizer_se")
     return {
         "case": name,
         "target": result.target.partition(":")[0],

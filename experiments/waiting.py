@@ -37,7 +37,7 @@ _NUM_SEEDS = 4
 _NUM_SAMPLES = 10
 _NUM_PRIORS = 50
 _PARTS = ("release", "noisy", "rate", "compiling", "memory", "budgets")
-_COMPARE = "compare on raw cancer"
+COMPARE = "compare on raw cancer"
 
 
 def digits(ten: bool = False) -> tuple[np.ndarray, np.ndarray]:
@@ -54,7 +54,7 @@ CASES: dict[str, Callable[[], tuple[Any, ...]]] = {
 }
 
 
-def _compare(seed: int) -> float:
+def compare_on_cancer(seed: int) -> float:
     from pacjax.cli import main
 
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
@@ -66,10 +66,14 @@ def _compare(seed: int) -> float:
 
 def calls(case: str) -> list[tuple[float, float]]:
     """The bound and the seconds for each seed. The first is cold."""
-    found, given = [], None if case == _COMPARE else CASES[case]()
+    found, given = [], None if case == COMPARE else CASES[case]()
     for seed in range(_NUM_SEEDS):
         began = time.perf_counter()
-        bound = pacjax.analyze(*given, seed=seed, progress=False).bound if given else _compare(seed)
+        bound = (
+            pacjax.analyze(*given, seed=seed, progress=False).bound
+            if given
+            else compare_on_cancer(seed)
+        )
         found.append((bound, time.perf_counter() - began))
     return found
 
@@ -105,7 +109,7 @@ def on_noisy_samples(experiment: common.Experiment) -> None:
 
 def beside_the_release(experiment: common.Experiment) -> None:
     rows = []
-    for case in [*CASES, _COMPARE]:
+    for case in [*CASES, COMPARE]:
         with released(_RELEASE):
             then = np.array(experiment.step(f"{case}, {_RELEASE}", functools.partial(calls, case)))
         now = np.array(experiment.step(case, functools.partial(calls, case)))

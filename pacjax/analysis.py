@@ -27,7 +27,6 @@ from pacjax.families.table import family_of
 from pacjax.progress.clock import OutOfTimeError
 from pacjax.result import Result, result_of
 from pacjax.tracing import compiled, disk
-from pacjax.tracing.internals import present_arrays
 
 # When every run dies, more of the same plan are tried, up to this many times as many.
 _MAX_BATCHES = 3
@@ -127,7 +126,7 @@ def study_for(
 
 
 def analyze_study(prior: Any, study: Study, options: Options) -> Result:
-    with devices.turn, devices.precision(dtype := devices.working_dtype()), present_arrays():
+    with devices.turn, devices.precision(dtype := devices.working_dtype()):
         compiled.tidy()
         began, prior_bound = time.perf_counter(), None
         family, study = _frozen(prior, study, options)

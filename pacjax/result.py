@@ -140,7 +140,7 @@ class Result(Record):
     def quantile_bound(self, share: float) -> float:
         """A true loss that at most ``share`` of the ensemble exceeds, for every share at once."""
         draws, share = self._draws, open_unit("share", share)
-        worst = [(event, float(own[draws.counts > 0].max())) for event, own in draws.samples]
+        worst = [(event, float(own[draws.counts > 0].max())) for event, own in draws.counted]
         return max(e.quantile(share, loss, draws.max_log_ratio, self.bound) for e, loss in worst)
 
     def single(self) -> Single:

@@ -5,6 +5,7 @@ import sys
 
 import datasets
 import jax
+import numpy as np
 
 import pacjax
 from pacjax import priors
@@ -30,6 +31,23 @@ def certificates(names):
     return found
 
 
+def refusals():
+    """Each process is given something of its own. What each then says."""
+    (x, y, _), rank, found = datasets.teacher(60, 3), jax.process_index(), []
+    for call in (
+        lambda: pacjax.analyze(priors.rbf(), x[rank::2], y[rank::2]),
+        lambda: pacjax.compare({"a": priors.rbf()}, x, y ^ (np.arange(60) == rank)),
+        lambda: pacjax.analyze(priors.rbf(), x, y, seed=rank),
+        lambda: pacjax.analyze(priors.rbf(1.0 + rank), x, y),
+        lambda: pacjax.orthant(np.eye(2) + rank),
+    ):
+        try:
+            found.append(repr(call()))
+        except ValueError as error:
+            found.append(str(error))
+    return found
+
+
 if __name__ == "__main__":
     if len(sys.argv) > 2:
         address = f"127.0.0.1:{sys.argv[2]}"
@@ -40,4 +58,5 @@ if __name__ == "__main__":
             coordinator_bind_address=address,
             cluster_detection_method="deactivate",
         )
-    print(json.dumps({"devices": jax.device_count(), "found": certificates(sys.argv[1])}))
+    found = refusals() if sys.argv[1] == "refusals" else certificates(sys.argv[1])
+    print(json.dumps({"devices": jax.device_count(), "found": found}))

@@ -111,7 +111,11 @@ class Contract:
         dead = [run._replace(log_weights=run.log_weights - np.inf) for run in runs]
         with_dead = certify(source, [*runs, *dead])[0]
         assert with_dead.kl == pytest.approx(result.kl + math.log(2))
-        assert with_dead.log_mass == pytest.approx(result.log_mass - math.log(2))
+        for name in ("log_mass", "log_normalizer"):
+            halved = getattr(result, name) - math.log(2)
+            assert getattr(with_dead, name) == pytest.approx(halved, nan_ok=True)
+        assert math.isnan(result.log_mass) == (result.whole_set_bound is None)
+        assert math.isnan(result.log_normalizer) == (result.target == "variational")
         assert with_dead.bound > result.bound
 
     def test_the_counted_runs_have_random_numbers_of_their_own(self, case, monkeypatch):

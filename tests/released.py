@@ -46,6 +46,21 @@ def by_group(group, size, y=None):
     numpyro.sample("y", dist.Bernoulli(logits=level[group] + size), obs=y)
 
 
+class Folded(dist.Normal):
+    """Format 3 drew it by the icdf that it inherits."""
+
+    def sample(self, key, sample_shape=()):
+        return jnp.abs(super().sample(key, sample_shape))
+
+
+def seeded(x):
+    """Laws for which the noise only seeds a sampler, and sites that follow from them."""
+    count = numpyro.sample("count", dist.Geometric(0.4))
+    angles = numpyro.sample("angles", dist.VonMises(0.0, 1.0 + count).expand([2]).to_event(1))
+    w = numpyro.sample("w", dist.Normal(angles).to_event(1))
+    return x @ w + 0.1 * numpyro.sample("b", Folded())
+
+
 def _bell(a, b):
     return np.exp(-cdist(a, b, "sqeuclidean") / 2)
 
@@ -58,6 +73,7 @@ PRIORS = {
     "own_model": own_model,
     "ordinal": walking_cutpoints,
     "groups": by_group,
+    "seeded": seeded,
     "numpy_kernel": priors.gp(_bell),
     "learned_kernel": priors.gp(_learned, noise=0.01),
 }
@@ -150,8 +166,31 @@ def groups(num_rows, seed):
     return {"group": group, "size": x[:, 1]}, x[:, 1] + group > 1
 
 
+def copies(num_rows, seed):
+    x, y = halves(num_rows, seed)
+    return (x, y) if seed else (np.tile(x[:8], (3, 1)), np.tile(y[:8], 3))
+
+
+def sweep(checkpoint, **others):
+    """The comparison behind format3_checkpoint.nc, in which the prior "own" failed."""
+    named = {"rbf": priors.rbf(), "own": lambda x: 1 / 0, "nngp": priors.nngp()} | others
+    options = {"loss": distance, "method": "variational", "effort": 0.05}
+    return pacjax.compare(named, *heights(8, 0), **options, checkpoint=checkpoint)
+
+
 BY_FORMAT = {
     1: CASES | {"ordinal": Case(walking_cutpoints, thirds, 6)},
     2: format_2_cases() if hasattr(priors, "tree") else {},  # the first release reads this file too
-    3: {"groups": Case(by_group, groups, 12), "frame": Case(priors.linear(), table, 40)},
+    3: {
+        "groups": Case(by_group, groups, 12),
+        "frame": Case(priors.linear(), table, 40),
+        "seeded": Case(seeded, halves, 6, {"method": "variational"}),
+    },
+    4: {
+        "seeded": Case(seeded, halves, 6, {"method": "variational"}),
+        "copies": Case(priors.linear(), copies, 24, {"method": "variational"}),
+        "rbf": Case(priors.rbf(), thirds, 9),
+        "numpy_kernel": Case(PRIORS["numpy_kernel"], thirds, 9),
+        "tree": Case(priors.tree(1), halves, 24),
+    },
 }

@@ -40,6 +40,20 @@ def finish(*processes):
     return [json.loads(output.splitlines()[-1]) for output, _ in outputs]
 
 
+def in_two_processes(names):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    script = certify_in_a_process.__file__
+    return finish(*(start(script, names, port, rank, num_devices=2) for rank in "01"))
+
+
+def test_processes_that_hold_other_rows_options_or_priors_all_refuse():
+    for output in in_two_processes("refusals"):
+        causes = [message.partition(",")[0].split()[-1] for message in output["found"]]
+        assert causes == ["rows", "rows", "options", "prior", "arguments"]
+
+
 @pytest.mark.parametrize("names", ["direct,gp,gaussian", "annealed,variational"])
 def test_four_devices_in_two_processes_give_the_same_certificate(names):
     script = certify_in_a_process.__file__
@@ -47,10 +61,7 @@ def test_four_devices_in_two_processes_give_the_same_certificate(names):
         alone = certify_in_a_process.certificates(names)
     else:
         alone = finish(start(script, names))[0]["found"]
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
-    outputs = finish(*(start(script, names, port, rank, num_devices=2) for rank in "01"))
+    outputs = in_two_processes(names)
     assert [output["devices"] for output in outputs] == [4, 4]
     for output in outputs:
         for name, values in alone.items():

@@ -7,9 +7,19 @@ import datasets
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.model_selection import cross_validate
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.compose import make_column_transformer
+from sklearn.decomposition import PCA
+from sklearn.ensemble import StackingClassifier
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.feature_selection import SelectKBest
+from sklearn.frozen import FrozenEstimator
+from sklearn.metrics import get_scorer
+from sklearn.model_selection import GridSearchCV, cross_validate
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline, make_union
+from sklearn.preprocessing import FunctionTransformer, Normalizer, StandardScaler
+from sklearn.utils import get_tags
 from sklearn.utils.estimator_checks import check_estimator
 
 import pacjax
@@ -45,6 +55,7 @@ def test_the_bound_is_that_of_what_predicts():
 @pytest.mark.slow
 def test_a_pipeline_with_a_table_and_a_choice_of_priors_is_cross_validated():
     frame = pd.DataFrame({"size": 1e4 * X[:, 0], "side": np.where(Y, "up", "down")})
+    frame.loc[::20, "side"] = None
     model = CertifiedClassifier({"a": priors.rbf(2.0), "b": priors.rbf(4.0)}, effort=0.1)
     pipeline = make_pipeline(FunctionTransformer(), model)
     found = cross_validate(pipeline, frame, Y, cv=2, return_estimator=True, error_score="raise")
@@ -58,3 +69,99 @@ def test_without_scikit_learn_all_else_imports():
     code = "import sys; sys.modules['sklearn'] = None\nfrom pacjax import *\nCertifiedClassifier()"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "ImportError: CertifiedClassifier needs scikit-learn" in done.stderr
+
+
+NOISE = np.random.default_rng(0).normal(size=(200, 20_000))
+FLIPS = np.arange(200) % 2
+
+
+def quick(**options):
+    return CertifiedClassifier(priors.rbf(8.0), effort=0.05, **options)
+
+
+class Centred(TransformerMixin, BaseEstimator):
+    def fit(self, X, y=None):
+        return self
+
+    def transform(self, X):
+        return X - X.mean(axis=0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda model: make_pipeline(SelectKBest(k=100), model),
+        lambda model: make_pipeline(SelectKBest(k=100), make_pipeline(Normalizer(), model)),
+        lambda model: make_pipeline(make_union(PCA(3), PCA(2)), model),
+        lambda model: make_pipeline(make_column_transformer((StandardScaler(), [0, 1])), model),
+        lambda model: make_pipeline(
+            FunctionTransformer(lambda x: x[:, :3] - x[:, :3].min()), model
+        ),
+        lambda model: make_pipeline(Centred(), model),
+    ],
+)
+def test_behind_a_step_that_saw_the_rows_it_predicts_and_has_no_bound(make):
+    model = quick().fit(X, Y)
+    assert make(model).fit(NOISE, FLIPS).predict(NOISE[:4]).shape == (4,)
+    for name in ("bound_", "result_"):
+        with pytest.raises(AttributeError, match=r"no bound holds.*preprocess="):
+            getattr(model, name)
+    assert model.fit(X, Y).bound_ == model.result_.vote_bound
+
+
+def test_other_ways_to_make_inputs_from_the_rows():
+    stack = StackingClassifier([("nearest", KNeighborsClassifier())], quick()).fit(X, Y)
+    assert not hasattr(stack.final_estimator_, "bound_")
+    assert not hasattr(quick().fit(StandardScaler().fit_transform(X), Y), "bound_")
+
+
+def test_steps_that_learn_nothing_here_keep_the_bound():
+    elsewhere = FrozenEstimator(StandardScaler().fit(X_TEST))
+    steps = FunctionTransformer(np.tanh), "passthrough", Normalizer(), elsewhere
+    pipeline = make_pipeline(*steps, quick()).fit(X, Y)
+    assert pipeline[-1].bound_ == quick().fit(pipeline[:-1].transform(X), Y).bound_
+
+
+@pytest.mark.parametrize("rule", ["vote", "single"])
+def test_preprocess_is_fitted_on_rows_that_are_not_certified(rule):
+    selector = SelectKBest(k=100)
+    model = quick(preprocess=selector, rule=rule).fit(NOISE, FLIPS)
+    assert model.bound_ > 0.5 and model.predict(NOISE[:4]).shape == (4,)
+    study = model.result_._making.origin.study
+    assert (len(study.aside_numbers), model.result_.num_certified) == (50, 150)
+    alone = SelectKBest(k=100).fit(NOISE[study.aside_numbers], FLIPS[study.aside_numbers])
+    assert (model.preprocess_.scores_ == alone.scores_).all() and not hasattr(selector, "scores_")
+
+
+def test_preprocess_takes_texts_and_tables_and_must_map_each_row_alone():
+    texts = [f"{'good' if label else 'bad'} film {row}" for row, label in enumerate(FLIPS)]
+    model = quick(preprocess=CountVectorizer()).fit(texts, FLIPS)
+    assert model.bound_ < 0.5 and model.predict(["a good one"]).tolist() == [1]
+    frame = pd.DataFrame(X).assign(told=Y).rename(columns=str)
+    with pytest.raises(ValueError, match="target is still among the inputs"):
+        quick(preprocess=PCA(2)).fit(frame, Y)
+    with pytest.raises(ValueError, match="maps a row otherwise alone"):
+        quick(preprocess=Centred()).fit(X, Y)
+
+
+def test_a_search_pays_for_its_settings():
+    search = GridSearchCV(quick(), {"seed": [0, 1], "rule": ["vote", "single"]}, cv=2).fit(X, Y)
+    assert search.best_estimator_.result_.delta == 0.05 / 4
+    assert search.best_estimator_.delta == 0.05
+
+
+@pytest.mark.parametrize("rule", ["vote", "single"])
+def test_classes_in_another_order_are_scored_rightly(rule):
+    x, y = np.c_[3.0 * (2 * Y - 1) + X[:, 0] / 9, X[:, 1]], np.where(Y, "sick", "well")
+    ordered = pd.Series(pd.Categorical(y, ["well", "sick"], ordered=True))
+    for labels, classes in ((y, ["well", "sick"]), (ordered, None)):
+        model = quick(classes=classes, rule=rule).fit(x, labels)
+        assert model.result_.classes.tolist() == ["well", "sick"]
+        assert get_scorer("roc_auc")(model, x, y) == 1
+
+
+def test_it_takes_a_dict_and_says_when_it_is_random():
+    named = {"a": X[:, 0], "rest": X[:, 1:]}
+    assert (quick().fit(named, Y).predict(named) == quick().fit(X, Y).predict(X)).all()
+    models = quick(rule="single"), quick(), CertifiedClassifier(rule="single")
+    assert [get_tags(model).non_deterministic for model in models] == [True, False, False]

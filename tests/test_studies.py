@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import shutil
 import subprocess
 import sys
 import threading
@@ -16,12 +17,15 @@ import numpyro.distributions as dist
 import optax
 import pandas as pd
 import pytest
+import released
 from released import FIXTURES
 
 import pacjax
 from pacjax import priors
 from pacjax.analysis import analyze_study, study_for
 from pacjax.data.options import Options
+from pacjax.errors import RETRY, NoAgreementError
+from pacjax.progress.clock import OutOfTimeError
 from pacjax.storage import checkpoints
 
 X, Y, TEST = datasets.teacher(60, 3)
@@ -150,6 +154,69 @@ def test_a_killed_sweep_loses_no_finished_prior(tmp_path, monkeypatch):
     for _ in range(2):
         assert_same(whole, pacjax.compare(given, X, Y, **QUICK, checkpoint=path))
     assert seen == [given["last"]] and list(tmp_path.iterdir()) == [path]
+
+
+XOR = np.array([[1.0, 1], [-1, -1], [1, -1], [-1, 1]]), [0, 0, 1, 1]
+
+
+def through_the_origin(settings):
+    return lambda x: (
+        x @ numpyro.sample("w", dist.Normal(0, settings["scale"]).expand([2]).to_event(1))
+    )
+
+
+def broken(word):
+    return lambda x: {}[word]
+
+
+@pytest.mark.parametrize(
+    ("failing", "same", "other"),
+    [
+        (priors.linear(), priors.linear(), priors.linear(intercept=False)),
+        (priors.linear(), priors.linear(), priors.rbf()),
+        (*(through_the_origin({"scale": scale}) for scale in (1, 1, 2)),),
+        (broken("a"), broken("a"), broken("b")),
+        (broken("a"), broken("a"), priors.rbf(2.0)),
+    ],
+)
+@pytest.mark.parametrize("place", ["first", "last", "alone"])
+@pytest.mark.slow
+def test_a_prior_that_failed_has_had_its_share_of_delta(failing, same, other, place, tmp_path):
+    def sweep(prior):
+        named = {"first": {"it": prior, "rbf": priors.rbf()}, "alone": {"it": prior}}
+        named["last"] = {"rbf": priors.rbf(), "it": prior}
+        return pacjax.compare(named[place], *XOR, tolerance=0, effort=0.02, checkpoint=path)
+
+    path = tmp_path / "sweep.nc"
+    assert sweep(failing).table.loc["it", "error"] == sweep(same).table.loc["it", "error"] != ""
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match="another prior under the name 'it'"):
+        sweep(other)
+    assert path.read_bytes() == before
+
+
+def test_under_a_clock_a_failure_that_cost_delta_is_not_tried_again(tmp_path, monkeypatch):
+    errors, seen = {1.0: NoAgreementError(RETRY), 2.0: OutOfTimeError("too short")}, []
+
+    def fail(prior, *_):
+        seen.append(scale := float(prior.params["lengthscale"]))
+        raise errors[scale]
+
+    monkeypatch.setattr("pacjax.sweeps.running.analyze_study", fail)
+    for _ in range(2):
+        named = {scale: priors.rbf(scale) for scale in errors}
+        found = pacjax.compare(named, X, Y, max_seconds=99, checkpoint=tmp_path / "sweep.nc")
+    assert seen == [1, 2, 2] and RETRY in found.table.loc[1.0, "error"]
+
+
+@pytest.mark.slow
+def test_a_checkpoint_of_format_3_resumes_without_the_prior_that_failed_in_it(tmp_path):
+    shutil.copy(FIXTURES / "format3_checkpoint.nc", path := tmp_path / "sweep.nc")
+    saved, found = pacjax.load(path), released.sweep(path, own=priors.rbf(2.0))
+    pd.testing.assert_frame_equal(found.table, saved.table)
+    assert (
+        saved.table["log_mass"].isna().all() and "ZeroDivision" in found.table.loc["own", "error"]
+    )
 
 
 def hinge(cut):

@@ -19,6 +19,8 @@ from pacjax.engines import driver
 from pacjax.engines.anneal import stages
 from pacjax.engines.contract import Plan, Run, Target
 from pacjax.engines.polytope.direct import Polytope
+from pacjax.families.model.training.loop import Trainer
+from pacjax.families.process import learning
 from pacjax.progress import clock
 
 X, Y, TEST = datasets.teacher(60, 3)
@@ -204,3 +206,21 @@ def test_advice_allows_for_the_other_priors_shares(spend):
     share = dataclasses.replace(clock.Clock(40.0), start=0.0).part(1 / 4)
     with pytest.raises(TimeoutError, match=r"about 30 s here\. Pass max_seconds=120 "):
         share.need(20, 30)
+
+
+@pytest.mark.parametrize("prior", [priors.rbf(2.0), priors.linear()], ids=["process", "model"])
+@pytest.mark.slow
+def test_the_time_that_earlier_priors_took_does_not_shape_a_learned_one(prior, spend):
+    def probe_after(seconds):
+        def slow(x):
+            spend(seconds)
+            raise KeyError
+
+        named, options = {"slow": slow, "it": prior}, {"prior_fraction": 0.5, "effort": 0.1}
+        found = pacjax.compare(named, X, Y, max_seconds=100, method="variational", **options)
+        return found.results["it"]._making.origin.family.probe()
+
+    with pytest.MonkeyPatch.context() as patch:  # every chunk of steps takes a while
+        charging(patch, Trainer, "_chunk", lambda *_: spend(0.02))
+        charging(patch, learning, "_evidence", lambda *_: spend(0.05))
+        np.testing.assert_array_equal(probe_after(0), probe_after(98))

@@ -117,12 +117,12 @@ def certify(origin: Origin, runs: Sequence[Run]) -> Certificate | None:
         kind=target.kind,
         num_distinct=None if distinct is None else len(distinct),
     )
-    samples = draws.samples
-    errors = [_bound_error(own, losses[chains].mean(axis=1), run_kls) for own, losses in samples]
+    counted = draws.counted
+    errors = [_bound_error(own, losses[chains].mean(axis=1), run_kls) for own, losses in counted]
     draws = draws._replace(bound_se=max(errors))
 
     implied = _largest(
-        [own.implied(min(ensemble.mean(losses), 1.0), ensemble.kl) for own, losses in samples]
+        [own.implied(min(ensemble.mean(losses), 1.0), ensemble.kl) for own, losses in counted]
     )
     bound, custom_loss = next(iter(implied.values())), origin.options.loss is not None
     whole_set_bound = None
@@ -130,7 +130,7 @@ def certify(origin: Origin, runs: Sequence[Run]) -> Certificate | None:
         nats = max(-ensemble.log_mass, 0.0)
         whole_set_bound = max(
             own.certificate(min(target.value / max(own.num_rows, 1), 1.0), nats)
-            for own, _ in samples
+            for own, _ in counted
         )
     # A fitted Gaussian's weights add up to 1 by construction, so they estimate nothing.
     is_fitted = target.kind == "variational"
@@ -187,7 +187,7 @@ def _class_bounds(
 def best_particle(draws: Draws) -> tuple[int, float, float]:
     """The particle with the least bound of its own; its KL, as a point mass; and that bound."""
     # The event holds for the first r runs, for every r at once, so later runs dilute no weight.
-    num_runs, losses = len(draws.paths), draws.samples[-1].losses
+    num_runs, losses = len(draws.paths), draws.counted[-1].losses
     pooled = np.repeat(np.arange(1, num_runs + 1), len(losses) // num_runs)
     kls = np.maximum(np.log(pooled / num_runs) - draws.log_weights, 0)
     # Among equals, the one that is surest of the certified rows for its size.
@@ -197,7 +197,7 @@ def best_particle(draws: Draws) -> tuple[int, float, float]:
     # Only a particle with less loss than all cheaper ones can be the best.
     front = order[np.unique(np.minimum.accumulate(losses[order]), return_index=True)[1]]
     each = [
-        max(event.certificate(float(own[k]), float(kls[k])) for event, own in draws.samples)
+        max(event.certificate(float(own[k]), float(kls[k])) for event, own in draws.counted)
         for k in front
     ]
     best = int(front[np.argmin(each)])

@@ -56,7 +56,7 @@ class Record(Figures):
     seconds: float
 
 
-class Sample(NamedTuple):
+class Counted(NamedTuple):
     """Rows that may be the independent ones: all that are certified, or the distinct among them."""
 
     event: Event
@@ -90,10 +90,10 @@ class Draws(NamedTuple):
     """The rows that count if equal rows are copies; None if they are taken to be none."""
 
     @property
-    def samples(self) -> list[Sample]:
+    def counted(self) -> list[Counted]:
         """Every bound must be the largest that these give."""
-        found = [Sample(self.event, self.stats["train_loss"])]
+        found = [Counted(self.event, self.stats["train_loss"])]
         if self.num_distinct is not None:
             event = self.event._replace(num_rows=self.num_distinct)
-            found.append(Sample(event, self.stats["distinct_train_loss"]))
+            found.append(Counted(event, self.stats["distinct_train_loss"]))
         return found

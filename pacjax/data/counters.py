@@ -1,6 +1,7 @@
 """Columns that only count the rows, and tables whose order gives their labels away."""
 
 import math
+import re
 
 import numpy as np
 import pandas as pd
@@ -11,13 +12,21 @@ _FEWEST_IN_ORDER = 10
 _MOST_STRIDE = 1.5
 # Labels follow the order if they change this many standard deviations less often than by chance.
 _DEVIATIONS = 3.5
+# A column that numbers the rows from the start needs no question if its name says so, or if it has
+# none. Rows that are held out or set aside may have taken this many of the first numbers.
+_LATEST_START = 10
+_NUMBERING = re.compile(
+    r"(?i)\d+|column \d+|[ikn]|(counter|seq|serial|rec|obs|line|row|sample|case|visit|entry|item"
+    r"|patient|subject|num|order|pos|running)\w*( \w+)?\.?"
+)
 
 
 def _steps(values: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
     """How far the values, and the places, move between rows. None unless they move one way."""
     order = np.argsort(places, kind="stable")
     order = order[~np.isnan(values[order])]
-    steps = np.diff(values[order])
+    with np.errstate(over="ignore"):
+        steps = np.diff(values[order])
     if len(order) < _FEWEST_IN_ORDER or not ((steps > 0).all() or (steps < 0).all()):
         return None
     return np.abs(steps), np.diff(places[order].astype(np.float64))
@@ -53,6 +62,8 @@ def _come_in_runs(labels: np.ndarray) -> bool:
 
 def check_counter(name: str, values: np.ndarray, labels: np.ndarray) -> None:
     """Refuse to drop a column as a counter if the labels follow it."""
+    if _NUMBERING.fullmatch(name.strip()) and 0 <= np.nanmin(values) <= _LATEST_START:
+        return
     if _come_in_runs(labels[np.argsort(values, kind="stable")]):
         raise ValueError(
             f"Column {name!r} keeps step with the rows, as a counter does, and the labels follow "

@@ -35,15 +35,25 @@ def _rounded(values: np.ndarray) -> np.ndarray:
         return values.astype(np.float32) + np.float32(0)  # adding zero makes −0.0 and 0.0 one
 
 
-def row_keys(x: np.ndarray, columns: np.ndarray | None = None) -> np.ndarray:
-    """A 64-bit hash of each row, or of these places in each flattened row."""
+def row_keys(
+    x: np.ndarray, columns: np.ndarray | None = None, steps: np.ndarray | None = None
+) -> np.ndarray:
+    """A 64-bit hash of each row.
+
+    Args:
+        x: The rows.
+        columns: The places in a flattened row that count; by default all.
+        steps: For every place, what its values are rounded to first.
+    """
     flat = x.reshape(len(x), math.prod(x.shape[1:]))
     places = slice(None) if columns is None else columns
     factors = np.random.PCG64(0).random_raw(flat.shape[1])[places] | np.uint64(1)
     keys = np.empty(len(flat), np.uint64)
     size = max(_BLOCK_CELLS // flat.shape[1], 1)
     for start in range(0, len(flat), size):
-        bits = _rounded(flat[start : start + size, places]).view(np.uint32)
+        block = flat[start : start + size, places]
+        block = block if steps is None else np.rint(block / steps[places])
+        bits = _rounded(block).view(np.uint32)
         # Small whole numbers differ only in their high bits, which a product would push out.
         bits ^= bits >> np.uint32(16)
         keys[start : start + size] = np.einsum("ij,j->i", bits, factors, dtype=np.uint64)
@@ -64,6 +74,14 @@ def _refined(groups: np.ndarray, codes: np.ndarray) -> np.ndarray:
     return _codes(groups * (codes.max() + 1) + codes)
 
 
+def group_rows(
+    parts: Sequence[Rows], columns: np.ndarray | None, steps: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Numbers that equal inputs share, and numbers that equal inputs with equal labels share."""
+    by_input = _codes(np.concatenate([row_keys(part.x, columns, steps) for part in parts]))
+    return by_input, _refined(by_input, _codes(np.concatenate([part.y for part in parts])))
+
+
 def first_of_each(groups: np.ndarray) -> np.ndarray:
     """The places at which a group appears for the first time."""
     return np.flatnonzero(~pd.Series(groups).duplicated().to_numpy())
@@ -77,10 +95,7 @@ class Stack:
         self._parts = parts
         self._inputs = [part.x.reshape(len(part.x), -1) for part in parts]
         self._columns = np.arange(self._inputs[0].shape[1]) if columns is None else columns
-        keys = np.concatenate([row_keys(x, columns) for x in self._inputs])
-        self._input_groups = _codes(keys)
-        labels = np.concatenate([part.y for part in parts])
-        self.groups = _refined(self._input_groups, _codes(labels))
+        self._input_groups, self.groups = group_rows(parts, columns)
         """A number for each row. Rows with equal inputs and equal labels share one."""
 
     def copies(self) -> np.ndarray | None:

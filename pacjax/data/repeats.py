@@ -8,14 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pacjax.data.arrays import Rows
-from pacjax.data.equal_rows import Stack, first_of_each
+from pacjax.data.arrays import Rows, evenly_spaced
+from pacjax.data.equal_rows import Stack, first_of_each, group_rows
 
 REPEATS = ("auto", "independent")
 # Two independent samples with no more distinct rows than this may well hold the same ones.
 FEW_DISTINCT = 4
 # Held-out rows are the training rows at this many times the matches that a new sample would have.
 _MATCHES_FACTOR = 3
+# A copy of a file may have fewer digits, so its values are also compared in steps of this share of
+# their column's range, as that many rows show it.
+_COARSE_STEP = 1e-3
+_NUM_FOR_RANGE = 1024
 
 
 class Distinct(NamedTuple):
@@ -64,8 +68,17 @@ def check_held_out(
     training: Sequence[Rows], test: Rows, columns: np.ndarray | None, repeats: str, name: str
 ) -> None:
     """Refuse held-out rows that are the training rows, or mostly so. ``name`` is their argument."""
-    groups = Stack([*training, test], columns).groups
-    trained, held = np.split(groups, [-len(test.x)])
+    x = training[-1].x
+    some = x[evenly_spaced(len(x), min(len(x), _NUM_FOR_RANGE))].astype(np.float64)
+    steps = np.ptp(_COARSE_STEP * some.reshape(len(some), -1), axis=0)
+    for rounding in (None, np.where(steps > 0, steps, 1)):
+        with np.errstate(over="ignore"):
+            _, groups = group_rows([*training, test], columns, rounding)
+        _check_groups(groups, len(test.x), repeats, name)
+
+
+def _check_groups(groups: np.ndarray, num_held: int, repeats: str, name: str) -> None:
+    trained, held = np.split(groups, [-num_held])
     counts = np.bincount(trained, minlength=groups.max() + 1)
     held_counts = np.bincount(held, minlength=len(counts))
     is_same_set = np.array_equal(counts, held_counts) and len(counts) > FEW_DISTINCT

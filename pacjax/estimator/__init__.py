@@ -137,6 +137,8 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         if self.preprocess is not None:
             options.aside_fraction = options.prior_fraction or _PREPROCESS_FRACTION
             transformer, X = self._preprocessed(X, y, options)
+            # The raw inputs have been checked. A feature that is made from them may tell all.
+            options.allow_target_in_x = True
         elif isinstance(X, np.ndarray) and leaks.standardised_column(X) is not None:
             doubt = doubt or "its inputs were standardised on the same rows"
         options = dataclasses.replace(

@@ -17,6 +17,7 @@ from pacjax.data.arrays import Rows, padded_size
 from pacjax.data.study import Study
 from pacjax.families.losses import Loss
 from pacjax.tracing.indices import first_outside, outside_error
+from pacjax.tracing.internals import present_arrays
 
 NUM_CHECKED = 4
 # Rounding may move a score by this share of √eps of the scores' spread, and by that many floats.
@@ -122,7 +123,7 @@ class LossGuard(NamedTuple):
             dtype = loss.dtype_for(rows)
             again = np.arange(padded_size(len(scores))) % len(scores)  # so that few shapes compile
             given = scores[again].astype(dtype), loss.labels(rows, dtype)[again]
-            with devices.host_float64(), devices.precision(dtype):
+            with devices.host_float64(), devices.precision(dtype), present_arrays():
                 values = np.asarray(function(*map(jnp.asarray, given)))[: len(scores)]
         return np.where(np.isnan(table).any(axis=1), 1, np.asarray(values, np.float64))
 

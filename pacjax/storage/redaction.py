@@ -24,7 +24,7 @@ def without_spare_rows(saved: Saved, classifiers: Any) -> Saved:
     if saved.has_spare_rows:
         # These formats did not record which sites read the rows.
         of_rows = tuple(n for n, a in derived.items() if record.num_certified in a.shape[1:])
-        notes = tuple(note for note in record.notes if not _QUOTING.search(note))
+        notes = tuple(note for note in record.notes if not _QUOTING.search(str(note)))
         record = dataclasses.replace(record, notes=notes)
     family = family_of_kind(saved.state.kind)
     saved = _with(saved, family.without_spare_rows(saved.held, classifiers, saved.has_spare_rows))

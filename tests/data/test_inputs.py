@@ -75,7 +75,7 @@ def test_a_frame_of_text_is_typed_as_its_file_is(read):
 def test_what_stops_a_file_leaves_a_frames_column_as_text():
     fitted = fit_encoder(pd.DataFrame({"day": ["01/02/2024", "03/04/2024"] * 3}))
     assert fitted.feature_names == ("day=01/02/2024", "day=03/04/2024")
-    assert "could be 2024-01-02 or 2024-02-01" in fitted.notes[0]
+    assert "more than one reading" in fitted.notes[0] and "2024" not in fitted.notes[0]
     mostly_plain = pd.DataFrame({"a": [f"{i}.5" for i in range(20)] + ["2,5"]})
     assert fit_encoder(mostly_plain).transform(mostly_plain)[-1].tolist() == [0]
 

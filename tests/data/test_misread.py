@@ -67,21 +67,100 @@ def test_a_row_of_data_may_start_like_a_summary(read):
     assert len(read(PLAIN.replace("p7,", "Total,").replace("p9,", "Total Ltd,")).y) == 40
 
 
+WORDS = PLAIN.replace(",0\n", ",well\n").replace(",1\n", ",sick\n")
+
+
 @pytest.mark.parametrize(
     ("content", "named"),
     [
-        (PLAIN + "Moyenne,0.51,0.49\n", "0.49 has 1 (line 42)"),
-        (PLAIN + "a,0.1,7\nb,0.2,7\nc,0.3,7\n", "7 has 3 (line 42, 43, 44)"),
-        (PLAIN.replace("label\n", "label\n\n1,2,3\n"), "3 has 1 (line 3)"),
-        (PLAIN.replace("p20,", '"two\nlines",0.5,1\nq,0.5,10\np20,'), "10 has 1 (line 24)"),
-        (PLAIN, ""),
+        (PLAIN + "Moyenne,0.03,0.52\n", "'0.52' at line 42"),
+        (PLAIN + "All patients,0.03,120\n", "'120' at line 42"),
+        (PLAIN + "Alle,0.03,2\nÉcart,0.3,1\n", "'2' at line 42"),
+        (PLAIN + "a,0.1,7\nb,0.2,7\nc,0.3,7\n", "'7' at line 42"),
+        (PLAIN.replace("label\n", "label\n\n1,2,3\n"), "'3' at line 3"),
+        (PLAIN.replace("p20,", "Moyenne,0.5,0.45\np20,"), "'0.45' at line 22"),
+        (WORDS + "Σύνολο,0.03,40\n", "'40' at line 42"),
+        (WORDS + "Tous,0.03,tous\n", "'tous' at line 42"),
     ],
 )
-def test_a_class_seen_once_or_only_at_an_end_is_named_with_its_line(read, content, named):
-    table = read(content)
+def test_a_row_that_may_be_a_total_never_adds_a_class_unasked(read, content, named):
+    with pytest.raises(ValueError, match=f"{named}, a label that only .* --class"):
+        read(content)
+
+
+def test_a_rare_class_inside_the_table_is_named_with_its_line(read):
+    table = read(PLAIN.replace("p20,", '"two\nlines",0.5,1\nq,0.5,2\np20,'))
     census = count_classes(table.y, np.unique(table.y), table.places)
-    assert census.doubtful == named
-    assert named in census.every and f" has {(Y == 0).sum()};" in census.every
+    assert census.doubtful == "2 has 1 (line 24)" and f"0 has {(Y == 0).sum()};" in census.every
+    assert count_classes(Y, np.unique(Y), table.places).doubtful == ""
+
+
+def test_listed_classes_are_taken_at_the_users_word(read):
+    table = read(PLAIN + "q,0.5,7.0\n", classes=["7", "1", "0"])
+    assert (table.classes.tolist(), table.y.tolist()) == ([7, 1, 0], [*Y, 7])
+    with pytest.raises(ValueError, match="'7' at line 42, which is not one of the classes"):
+        read(PLAIN + "q,0.5,7\n", classes=["0", "1"])
+
+
+def labelled(*labels):
+    return "v,label\n" + "".join(f"{row},{label}\n" for row, label in enumerate(labels * 12))
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ("AABB", "AaBb", "aabb"),
+        ("AABB", "aabb", "other"),
+        ("Male", "male", "female"),
+        ("01", "1", "2"),
+        ("1E3", "1000"),
+        ("(1)", "-1"),
+        ("m²x", "m2x"),
+    ],
+)
+def test_labels_that_may_be_one_class_or_two(read, labels):
+    with pytest.raises(ValueError, match=r"at line \d, which may be the class .* --class"):
+        read(labelled(*labels))
+    assert read(labelled(*labels), classes=labels).y.tolist() == [*labels] * 12
+
+
+def test_a_slip_of_the_shift_key_is_one_class_but_a_rare_genotype_is_not(read):
+    table = read(labelled("benign", "malignant").replace("9,malignant", "9,Malignant", 1))
+    assert set(table.y) == {"benign", "malignant"}
+    assert set(read(labelled("+1", "1.0", "1", "0")).y) == {0, 1}
+    with pytest.raises(ValueError, match="'AaBb' at line 11"):
+        read(labelled("AABB", "x").replace("9,x", "9,AaBb", 1))
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_an_empty_last_column_is_not_passed_over(read, separator):
+    content = BARE.replace("\n", ",\n").replace(",", separator)
+    with pytest.raises(ValueError, match=r"column 3, is empty .* --target 2"):
+        read(content, "last", header=False)
+    assert_plain(read(content, "2", header=False), "column 1")
+
+
+def test_other_guesses_at_which_column_is_last(read):
+    with pytest.raises(ValueError, match="last column has no name"):
+        read("a,b,\n" + "1,0,u\n2,1,v\n" * 5, "last")
+    with pytest.raises(ValueError, match="labels come first"):
+        read(LIBSVM, "last")
+    nested = pd.DataFrame({"v": V, "label": Y, "tags": [["a"]] * len(V)}).to_parquet()
+    with pytest.raises(ValueError, match="'tags' holds lists"):
+        read(nested, "last", name="t.parquet")
+
+
+def test_parquet_keeps_the_order_of_its_categories(read):
+    order = ["low", "medium", "high"]
+    labels = pd.Categorical(np.resize(order[::-1], len(V)), order, ordered=True)
+    table = read(pd.DataFrame({"v": V, "label": labels}).to_parquet(), name="t.parquet")
+    assert table.classes.tolist() == order
+
+
+def test_a_column_can_be_dropped(read):
+    assert list(read(PLAIN, drop=["Name"]).x) == ["v"]
+    with pytest.raises(ValueError, match="--drop 'age' is none of the features"):
+        read(PLAIN, drop=["age"])
 
 
 @pytest.mark.parametrize("words", [("n Total", "s Total"), ("Subtotal", "Subtotal")])
@@ -174,7 +253,7 @@ def test_row_names_or_a_separator_at_the_end(read, separator):
         ("2019,2020,2021\n" + "1.5,2.5,0\n3.5,4.5,1\n" * 5, "2021"),
         ("0,1\n" + "1.5,0\n3.5,1\n" * 5, "1"),
         ("free,spam\n" + "win,spam\nfree,ham\n" * 5, "spam"),
-        ("c,label\nrare,z\n" + "u,a\nv,b\nu,b\n" * 3, "label"),
+        ("c,label\nrare,z\n" + "u,b\nv,b\nu,b\n" * 3, "label"),
         ("c,label\n" + "Total,none\nShell,none\nTotal,mild\nAvia,mild\nTotal,none\n" * 2, "label"),
         ("c§label\n" + "1§a\n2§b\n" * 5, "label"),
     ],

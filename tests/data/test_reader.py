@@ -85,7 +85,7 @@ def test_skipped_rows_are_noted(read):
     assert read(CLEAN).notes == ()
     assert "line 5" in read(SAME["title"]).notes[0]
     assert "line 2" in read(SAME["units"]).notes[0]
-    assert "line 5, 'Total'" in read(SAME["footers"]).notes[0]
+    assert "line 5 as a footer" in read(SAME["footers"]).notes[0]
 
 
 def test_a_total_of_the_labels_is_not_a_class(read):
@@ -191,7 +191,9 @@ def test_a_test_file_is_read_like_the_training_file(read):
     assert list(table.x) == ["Net pay", "room", "day"]
     assert table.x.iloc[0].tolist() == [1234, "12", dt.datetime(2024, 2, 1)]
     assert table.y.tolist() == ["Yes"]
-    assert any("new to the test file: '12'" in note for note in table.notes)
+    assert any(
+        "'room' has values that training lacks, first at line 2" in note for note in table.notes
+    )
     assert read("a,label\n1,2\n", like=read("a,label\n1,2\n1,3+\n")).y.tolist() == ["2"]
 
 

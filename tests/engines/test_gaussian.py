@@ -152,3 +152,14 @@ def test_no_mass_is_shown_for_a_fitted_gaussian():
     assert json.loads(json.dumps(result_data(fitted)))["log_mass"] is None
     assert math.isnan(fitted.to_arviz().posterior.attrs["log_mass"])
     assert fitted.plot_path().get_legend() is None
+
+
+@pytest.mark.slow
+def test_a_model_that_the_rows_hand_to_the_next_engine_keeps_its_prior(monkeypatch):
+    """Narrowed priors would be a second claim on a δ that was spent on the user's own."""
+    monkeypatch.setattr("pacjax.engines.gaussian.model._MOST_SHARED", 0)
+    x, y, _ = datasets.teacher(40, 250)
+    result = pacjax.analyze(priors.linear(), x, y, method="variational", effort=0.02)
+    model = result._making.origin.family.classifiers.hypotheses
+    assert result.num_draws == 48 and result.delta_budget == {"maurer": 0.05}
+    assert (model.centre == 0).all() and (model.scale == 1).all()

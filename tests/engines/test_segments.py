@@ -99,3 +99,11 @@ def test_particles_follow_the_devices_speed_and_memory(monkeypatch):
         monkeypatch.setattr(devices, "capacity", lambda capacity=capacity: capacity)
         sizes.append(sizing.num_particles(terrain))
     assert sizes[0] < sizes[1] < sizes[2]
+
+
+def test_where_segments_are_cut_changes_no_pilot(monkeypatch):
+    prior = priors.mlp(4)
+    whole = schedule_of(prior).path
+    monkeypatch.setattr(batch, "_SEGMENT_SECONDS", 0.0)
+    for ours, theirs in zip(whole, schedule_of.__wrapped__(prior).path, strict=True):
+        np.testing.assert_array_equal(ours, theirs)

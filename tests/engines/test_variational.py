@@ -95,7 +95,7 @@ def test_the_bound_covers_the_exact_risk_and_is_near_the_best_gaussians():
     w = result.samples["w"]
     cosines = w @ TEACHER / np.linalg.norm(w, axis=1) / np.linalg.norm(TEACHER)
     assert np.arccos(np.minimum(cosines, 1)).mean() / np.pi < result.bound < 0.085
-    assert result.log_mass == pytest.approx(0, abs=1e-9)
+    assert np.isnan([result.log_mass, result.log_normalizer]).all()
     assert result.delta_budget == {"maurer": 0.05}
     assert len(w) == 48
 

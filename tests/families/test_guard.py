@@ -203,6 +203,6 @@ def test_float_classes_are_names_and_whole_labels_are_not_truncated():
 
 @pytest.mark.parametrize("labels", [("a", "b", "c", "zebra"), (0, 1, 2, 7)])
 def test_a_held_out_label_that_the_loss_cannot_know_is_named(labels):
-    y, test = np.resize(labels[:3], 40), (X[:4], labels)
+    y, test = np.resize(labels[:3], 40), (X[:4] + 1, labels)
     with pytest.raises(ValueError, match=f"y_test is {labels[3]!r} in row 3"):
         pacjax.analyze(priors.linear(), X, y, test=test, loss=lambda s, y: s.argmax(1) != y)

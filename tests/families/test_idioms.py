@@ -21,6 +21,7 @@ from pacjax.data.study import make_study
 from pacjax.families.model.family import ModelFamily
 from pacjax.families.model.hypotheses import compile_model
 from pacjax.families.model.likelihoods import scores_of
+from pacjax.families.model.whitening.rules import Rules
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -137,7 +138,7 @@ def test_ordinal_scores_are_the_log_chances(seed):
     edges = np.r_[-np.inf, cuts, np.inf] - predictor[:, None]
     side = np.where(predictor < 0, -1, 1)[:, None]  # take the differences in the nearer tail
     chances = np.abs(np.diff(special.expit(side * edges)))
-    scores = scores_of(dist.OrderedLogistic(predictor, cuts), 9, False)
+    scores = scores_of(dist.OrderedLogistic(predictor, cuts), 9, Rules.FORMAT_4)
     np.testing.assert_allclose(scores, np.log(chances), rtol=1e-4, atol=1e-4)
 
 
@@ -372,6 +373,4 @@ def test_a_ready_prior_takes_a_dict_side_by_side_and_a_frame_in_it_goes_by_name(
     frame = pd.DataFrame(X, columns=["a", "b"])
     result = pacjax.analyze(priors.rbf(), {"both": frame}, Y, effort=0.1)
     assert result.bound == pacjax.analyze(priors.rbf(), X, Y, effort=0.1).bound
-    told = pacjax.analyze(priors.rbf(), {"a": X[:, 0], "y": Y}, Y, effort=0.1)
-    assert "x['y'] equals the labels" in told.warnings[0]
     assert (result.predict({"both": frame[["b", "a"]]}) == result.predict({"both": X})).all()

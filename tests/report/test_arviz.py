@@ -94,11 +94,13 @@ COLUMNS, CLASSES = ["age", "dose/mg", "σ"], ["a", "b", "c", "d"]
 )
 def test_axes_are_named_by_what_they_run_over_and_not_by_size(prior, num_classes, expected):
     x = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 3)), columns=COLUMNS)
-    study = make_study(x, np.resize(CLASSES[:num_classes], 40), None, None, Options())
+    study = make_study(
+        x, np.resize(CLASSES[:num_classes], 40), None, CLASSES[:num_classes], Options()
+    )
     family, study = ModelFamily.of(prior, study, Options())
     particles = np.zeros((1, family.classifiers.hypotheses.num_noise), np.float32)
     sites = family.classifiers.sites(particles)
-    derived, axes = family.annotate(particles, sites, study)
+    derived, axes, _ = family.annotate(particles, sites, study)
     group = make_group(sites | derived, ("draw",), axes)
     found = {n: {d: v[d].values.tolist() for d in v.dims[1:]} for n, v in group.items()}
     assert found == expected and all(list(found[n]) == list(expected[n]) for n in found)
@@ -138,6 +140,6 @@ def test_plain_arviz_opens_a_saved_file_whatever_the_names(result, tmp_path):
     for name, values in direct.posterior.data_vars.items():
         np.testing.assert_array_equal(opened.posterior[name].values, values.values, strict=True)
     assert opened.posterior.attrs["bound"] == result.bound
-    assert opened.attrs["pacjax_format"] == 1
+    assert opened.attrs["pacjax_format"] == 4
     assert opened.attrs["data_fingerprint"] == result.settings["fingerprint"]
     assert list(pacjax.load(tmp_path / "odd.nc").samples) == list(sites)

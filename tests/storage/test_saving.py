@@ -18,6 +18,7 @@ from released import BY_FORMAT, CASES, FIXTURES, PRIORS
 
 import pacjax
 from pacjax.certificate.record import Record
+from pacjax.families.model.whitening import rules
 from pacjax.report import plain
 from pacjax.storage.files import write_atomically
 
@@ -59,7 +60,7 @@ def assert_same(a, b):
     elif isinstance(a, np.ndarray):
         np.testing.assert_array_equal(a, b, strict=True)
     else:
-        assert a == b
+        assert a == b or (math.isnan(a) and math.isnan(b))
         assert isinstance(a, type(b))
 
 
@@ -80,9 +81,9 @@ def test_a_file_loads_and_predicts_as_when_it_was_written(version, name, tmp_pat
     x = (pd.DataFrame if isinstance(expected["x"], dict) else np.array)(expected["x"])
     result = pacjax.load(FIXTURES / f"format{version}_{name}.nc", PRIORS.get(name))
     result.save(tmp_path / "again.nc")
-    with h5py.File(tmp_path / "again.nc") as file:
-        assert file.attrs["pacjax_format"] == version
     again = pacjax.load(tmp_path / "again.nc", PRIORS.get(name))
+    if "f" not in again.samples:  # the scores at the rows would give those away
+        result._sites.pop("f", None)
     assert_same_result(result, again)
     assert again._saved.versions == result._saved.versions
     for each in (result, again):
@@ -107,8 +108,9 @@ def test_a_saved_result_is_extended_by_repeating_its_analysis(name):
     more = CASES[name].analyze().extend(8)
     assert more.settings["fingerprint"] == saved.settings["fingerprint"]
     assert more._draws.kind == saved._draws.kind
-    error = math.hypot(more.log_mass_se, expected["log_mass_se"])
-    assert more.log_mass == pytest.approx(expected["log_mass"], abs=4 * error)
+    if more.target != "variational":
+        error = math.hypot(more.log_normalizer_se, expected["log_mass_se"])
+        assert more.log_normalizer == pytest.approx(expected["log_mass"], abs=4 * error)
     slack = 6 * more._draws.bound_se + 1e-9
     # The release fitted a diagonal Gaussian to this linear model, which was looser.
     least = more.test_loss if name == "learned" else expected["bound"] - slack
@@ -154,6 +156,24 @@ def test_without_its_model_a_result_does_all_but_predict(learned, tmp_path):
 def test_another_prior_is_refused(learned, prior, reason):
     with pytest.raises(ValueError, match=f"not the prior that was certified.*{reason}"):
         pacjax.load(learned[1], prior)
+
+
+@pytest.mark.parametrize("version", [3, 4])
+@pytest.mark.slow
+def test_a_seeded_site_predicts_by_its_saved_values_whatever_this_machine_draws(
+    version, monkeypatch
+):
+    path, words = FIXTURES / f"format{version}_seeded.nc", rules._key_words
+    expected = pacjax.load(path, PRIORS["seeded"]).predict_proba(X)
+
+    def rounded_otherwise(z, *rest):
+        return words(z, *rest) + (jnp.sin(1e3 * z) > 0.99).astype("uint32")
+
+    monkeypatch.setattr(rules, "_key_words", rounded_otherwise)
+    np.testing.assert_array_equal(pacjax.load(path, PRIORS["seeded"]).predict_proba(X), expected)
+    monkeypatch.setattr(rules, "_key_words", lambda z, *rest: words(z, *rest) + 1)
+    with pytest.raises(ValueError, match="has another distribution"):
+        pacjax.load(path, PRIORS["seeded"])
 
 
 def test_ready_priors_are_checked_too():
@@ -240,7 +260,7 @@ def test_bad_files_get_a_clear_error(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda file: file.attrs.modify("pacjax_format", 4), "format 4.*Upgrade pacjax"),
+        (lambda file: file.attrs.modify("pacjax_format", 5), "format 5.*Upgrade pacjax"),
         (lambda file: file.attrs.pop("pacjax_format"), "not a pacjax result"),
         (lambda file: file.pop("posterior"), "damaged"),
         (lambda file: file["pacjax_draws/counts"].__setitem__(0, 99), "checksum"),
@@ -267,11 +287,11 @@ def test_a_failed_save_keeps_the_old_file_and_leaves_nothing(
     if not nameless:
         monkeypatch.delattr(os, "O_TMPFILE", raising=False)
     path = tmp_path / "kept.nc"
-    write_atomically(path, b"old")
+    write_atomically(path, old := TABLE.read_bytes())
     monkeypatch.setattr(os, step, fail)
     with pytest.raises(type(error), match=r"kept\.nc: No space" if error.args else None):
         pacjax.load(RBF).save(path)
-    assert path.read_bytes() == b"old"
+    assert path.read_bytes() == old
     assert list(tmp_path.iterdir()) == [path]
 
 

@@ -2,8 +2,10 @@
 
 import dataclasses
 import json
+import math
 
 import h5py
+import numpy as np
 import pytest
 from released import FIXTURES
 
@@ -11,16 +13,16 @@ import pacjax
 from pacjax.bounds.events import Event
 from pacjax.certificate.record import Draws, Record
 from pacjax.data.options import Options
-from pacjax.storage import format1, format3, netcdf, versions
+from pacjax.storage import format1, format3, format4, netcdf, versions
 
 RBF = FIXTURES / "format1_rbf.nc"
 
 
 def test_a_new_field_needs_a_new_format():
-    assert set(format3.RECORD) == {field.name for field in dataclasses.fields(Record)}
-    assert set(format1.RECORD["settings"]) == {*Options().describe(""), "device", "fingerprint"}
+    assert set(format4.RECORD) == {field.name for field in dataclasses.fields(Record)}
+    assert set(format4.RECORD["settings"]) == {*Options().describe(""), "device", "fingerprint"}
     assert tuple(format1.HEADER["event"]) == Event._fields
-    assert set(Draws._fields) - {*format1.DRAWS, *format1.HEADER} == {"kind"}  # part of the target
+    assert set(Draws._fields) - {*format1.DRAWS, *format1.HEADER} == {"kind", "num_distinct"}
 
 
 def test_every_format_leads_to_the_newest():
@@ -32,7 +34,8 @@ def test_the_schema_names_all_that_the_release_wrote(path):
     with h5py.File(path) as file:
         written = json.loads(file["pacjax/json"][...].tobytes())["header"]
     migrated = written | format3.BLANK | {"record": written["record"] | format3.BLANK_RECORD}
-    assert netcdf.read(path)[0] == migrated
+    read = netcdf.read(path)[0], format4.from_format3(migrated)
+    assert len({json.dumps(header, sort_keys=True) for header in read}) == 1  # NaN equals no NaN
 
 
 def test_an_old_result_has_what_can_be_worked_out_and_nothing_else():
@@ -41,11 +44,21 @@ def test_an_old_result_has_what_can_be_worked_out_and_nothing_else():
     assert result.bound < result.single().bound and "commonest" not in str(result)
 
 
+@pytest.mark.parametrize("name", ["format1_direct", "format1_loss", "format1_learned"])
+def test_an_old_mass_is_one_only_for_a_set(name):
+    with h5py.File(FIXTURES / f"{name}.nc") as file:
+        written = json.loads(file["pacjax/json"][...].tobytes())["header"]["record"]
+    result = pacjax.load(FIXTURES / f"{name}.nc")
+    masses = {"format1_direct": [1, 1], "format1_loss": [math.nan, 1]}.get(name, [math.nan] * 2)
+    expected = np.multiply(masses, written["log_mass"])
+    np.testing.assert_array_equal([result.log_mass, result.log_normalizer], expected)
+
+
 def test_a_migration_is_applied(monkeypatch):
-    monkeypatch.setitem(versions.SCHEMAS, 4, format3.HEADER | {"new": int})
-    monkeypatch.setitem(versions.MIGRATIONS, 3, lambda old: (old[0] | {"new": 7}, old[1]))
+    monkeypatch.setitem(versions.SCHEMAS, 5, format4.HEADER | {"new": int})
+    monkeypatch.setitem(versions.MIGRATIONS, 4, lambda old: (old[0] | {"new": 7}, old[1]))
     assert netcdf.read(RBF)[0]["new"] == 7
-    monkeypatch.setitem(versions.MIGRATIONS, 3, lambda old: old)
+    monkeypatch.setitem(versions.MIGRATIONS, 4, lambda old: old)
     with pytest.raises(ValueError, match="lacks new"):
         pacjax.load(RBF)
 

@@ -7,8 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jax._src import dtypes
+from jax.extend import core
 
 from pacjax.tracing import internals
+from pacjax.tracing.program import Program
 
 ONES = np.ones(300, np.float32)
 
@@ -95,3 +98,36 @@ def test_no_other_file_imports_them():
     unstable = re.compile(r"jax\._src|jax\.extend|jax\.interpreters|numpyro[\w.]*\._|_PYRO_STACK")
     files = Path(internals.__file__).parents[1].rglob("*.py")
     assert [path.name for path in files if unstable.search(path.read_text())] == ["internals.py"]
+
+
+def is_opaque(function):
+    return Program.of(
+        function, np.ones(3, np.float32), np.ones((3, 3), np.float32)
+    ).structure.opaque
+
+
+def test_an_operation_that_is_not_known_is_not_taken_to_be_frozen():
+    newcomer = core.Primitive("host_call")
+    newcomer.def_abstract_eval(lambda value: value)
+    assert is_opaque(lambda v, _: jax.jit(newcomer.bind)(v))
+    assert is_opaque(lambda v, _: jax.pure_callback(np.sin, v, v))
+
+
+def test_ordinary_operations_are_known():
+    def function(v, m):
+        key = jax.random.wrap_key_data(v[:2].astype("uint32"), impl="threefry2x32")
+        draws = jax.random.gamma(key, v) + jax.random.normal(jax.random.split(key)[0], (3,))
+        algebra = jnp.linalg.solve(m, v) + jnp.linalg.qr(m)[0][0] + jnp.linalg.eigh(m)[0]
+        others = jnp.sort(v) + jnp.interp(v, v, v) + jax.nn.gelu(v) + jax.checkpoint(jnp.cumsum)(v)
+        return draws + algebra + others + jnp.diag(m) + jnp.linalg.det(m) + jnp.fft.fft(v).real
+
+    assert not is_opaque(function)
+
+
+def test_an_edited_array_is_read_afresh_and_jax_is_left_as_it_was():
+    array, before = np.ones(3), dtypes.canonicalize_value
+    kept = jax.make_jaxpr(lambda v: v * array)(ONES[:3])
+    array[:] = 2
+    with internals.present_arrays(), internals.present_arrays():
+        assert jax.jit(lambda v: v * array)(ONES[:3]).tolist() == [2, 2, 2] and kept
+    assert dtypes.canonicalize_value is before

@@ -50,7 +50,7 @@ def read_table(path: str | Path, target: str, **options: Any) -> Table:
         y = make_labels(labels, request)
         classes = listed_classes(request) if request.classes else declared_classes(labels, y)
         if classes is None and _READERS[suffix] in (read_text, read_workbook):
-            check_strays(labels, y, request.like and request.like.y)
+            check_strays(labels, y, request)
         x, rules = (x, {}) if isinstance(x, np.ndarray) else make_features(x, request)
         return Table(x, y, tuple(request.notes), labels.index, rules, request.mixed, classes)
     except OSError as error:

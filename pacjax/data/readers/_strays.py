@@ -3,9 +3,10 @@
 import numpy as np
 import pandas as pd
 
-from pacjax.data.cells import each, is_value
+from pacjax.data.cells import each, is_among, is_value
 from pacjax.data.columns import holds
 from pacjax.data.labels import EDGE, RARE
+from pacjax.data.readers._records import Request
 
 # The classes with this share of the rows show what a label looks like.
 _COMMON = 0.05
@@ -24,11 +25,8 @@ def _is_unlike(classes: np.ndarray, is_common: np.ndarray) -> np.ndarray:
     return is_large | (is_whole[is_common].all() & ~is_whole)
 
 
-def check_strays(column: pd.Series, labels: np.ndarray, known: np.ndarray | None) -> None:
-    """Refuse a class that has two of these: a row or two, rows only at the ends, another form.
-
-    ``known`` are the training table's labels, if this is a test file.
-    """
+def check_strays(column: pd.Series, labels: np.ndarray, request: Request) -> None:
+    """Refuse a class that has two of these: a row or two, rows only at the ends, another form."""
     classes, index, counts = np.unique(labels, return_inverse=True, return_counts=True)
     is_rare = counts <= RARE
     if 2 * counts[is_rare].sum() >= len(labels):  # where most are rare, that says nothing
@@ -38,9 +36,12 @@ def check_strays(column: pd.Series, labels: np.ndarray, known: np.ndarray | None
     is_common = is_inside & (counts >= _COMMON * len(labels))
     is_unlike = _is_unlike(classes, is_common) if is_common.any() else False
     # A total may be repeated for each group, so one of another form counts wherever it lies.
-    is_stray = (~is_inside & (is_rare | is_unlike)) | (is_rare & is_unlike)
-    if known is not None:
-        is_stray &= ~np.isin(classes, known)
+    is_stray = is_unlike & (is_rare | ~is_inside)
+    if len(classes) > 2:  # a table needs its second class, however rare
+        is_stray |= is_rare & ~is_inside
+    is_stray &= ~is_among(classes, request.kept)
+    if request.like:
+        is_stray &= ~np.isin(classes, request.like.y)
     if is_stray.any():
         row = int(is_stray[index].argmax())
         raise ValueError(

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from pacjax.data.columns import listed
 from pacjax.data.named import Layout
 from pacjax.families.model.whitening.rules import Rules
+from pacjax.tracing.internals import present_arrays
 
 Model = Callable[..., Any]
 
@@ -76,7 +77,8 @@ class Call:
             else:
                 kwargs[self.labels.name] = labels
         try:
-            return self.model(*args, **kwargs)
+            with present_arrays():
+                return self.model(*args, **kwargs)
         except RefusalError as error:
             raise ValueError(*error.args) from error.__cause__
         except Exception as error:  # the user's own model may raise anything

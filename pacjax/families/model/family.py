@@ -22,6 +22,7 @@ from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.model.derived import derived_values, freeze_derived, reading_rows
 from pacjax.families.model.guard import ModelGuard, check_has_scores
 from pacjax.families.model.hypotheses import Compiled, Hypotheses, compile_model, keys_not_read
+from pacjax.families.model.laws import check_blind_to_rows
 from pacjax.families.model.naming import name_axes
 from pacjax.families.model.saving import (
     describe_model,
@@ -109,8 +110,10 @@ class ModelFamily:
         _check_order_of_classes(compiled, study)
         guard = ModelGuard(call, LossGuard.of(options.loss, hypotheses.score_shape, study))
         classifiers = ModelClassifiers(hypotheses, guard.losses.loss)
-        for rows, name in () if ready else study.named_parts():
-            classifiers.check_indices(rows.x, name)
+        if not ready:
+            check_blind_to_rows(call, classifiers, x)
+            for rows, name in study.named_parts():
+                classifiers.check_indices(rows.x, name)
         if options.loss is not None or not ready:
             guard.check_prior(classifiers, study.rows)
         if not ready:

@@ -20,6 +20,7 @@ from pacjax.families.model.calling import Call, num_rows
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.model.likelihoods import scores_of, unwrapped
 from pacjax.families.model.outline import as_scores
+from pacjax.tracing.internals import present_arrays
 
 # Values that one batch may hold in the model's widest layer.
 _BATCH_VALUES = 1 << 24
@@ -90,7 +91,6 @@ class ModelGuard(NamedTuple):
 
     def check_laws(self, classifiers: ModelClassifiers, x: np.ndarray) -> None:
         """`check_prior` hands the model our draws, so it cannot see that their law is wrong."""
-        laws.check_blind_to_rows(self.call, classifiers, x)
         z = np.random.default_rng(0).normal(size=(NUM_CHECKED, classifiers.hypotheses.num_noise))
         sites = classifiers.sites(z.astype(classifiers.hypotheses.dtype))
         x, size = _in_batches(classifiers, x)
@@ -113,7 +113,8 @@ class ModelGuard(NamedTuple):
     def _run_model(self, given: dict[str, Any], seed: int, sites: dict[str, Any], x: Any) -> Any:
         (returned, seen), name = self._traced(given | sites, seed, x), self.call.likelihood
         if name is not None:
-            returned = scores_of(seen[name]["fn"], num_rows(x), self.call.rules)
+            with present_arrays():
+                returned = scores_of(seen[name]["fn"], num_rows(x), self.call.rules)
         return as_scores(returned, num_rows(x))
 
     def _traced(self, given: dict[str, Any], seed: int, x: Any) -> tuple[Any, Any]:

@@ -51,18 +51,32 @@ def check_blind_to_rows(call: Call, classifiers: ModelClassifiers, x: np.ndarray
         traced = Program.of(beside_zeros, model.params, model.centre)
         if np.array_equal(traced.signature, frozen.signature):
             return
-    # Params take their own initial values, which may read the rows too.
-    beside_rows = Program.of(functools.partial(site_values, {}), model.centre, x)
     noise = np.random.default_rng(0).normal(size=(_NUM_DRAWS, model.num_noise)).astype(model.dtype)
-    own, ours = jax.device_get(_each(beside_rows, noise, x)), classifiers.sites(noise)
-    for name, values in ours.items():
-        same_shape = own[name].shape == values.shape
-        if not same_shape or (is_moved(own[name], values).sum(axis=0) > _MOST_FLIPS).any():
-            raise ValueError(
-                f"The law of the site {name!r} reads the rows, as len(x) or x.std() does, so the "
-                "prior would depend on the sample. Write that number as a constant, which was "
-                "fixed without these rows."
-            )
+    ours = classifiers.sites(noise)
+
+    def moved_beside(rows: np.ndarray) -> list[str]:
+        """Params take their own initial values, which may read the rows too."""
+        program = Program.of(functools.partial(site_values, {}), model.centre, rows)
+        own = jax.device_get(_each(program, noise, rows))
+        return [name for name in ours if _differ(own[name], ours[name])]
+
+    if not (moved := moved_beside(x)):
+        return
+    if moved_beside(np.ones_like(x[:1])):
+        raise ValueError(
+            f"The law of the site {moved[0]!r} is another each time that the model runs, so the "
+            "model draws random numbers of its own, as numpy.random does. They would be missing "
+            "from the prior. Draw them with numpyro.sample, or once outside the model."
+        )
+    raise ValueError(
+        f"The law of the site {moved[0]!r} reads the rows, as len(x) or x.std() does, so the prior "
+        "would depend on the sample. Write that number as a constant, which was fixed without "
+        "these rows."
+    )
+
+
+def _differ(own: np.ndarray, ours: np.ndarray) -> bool:
+    return own.shape != ours.shape or bool((is_moved(own, ours).sum(axis=0) > _MOST_FLIPS).any())
 
 
 def _parts(law: Any) -> Iterator[Any]:
