@@ -21,6 +21,7 @@ import tables
 
 import pacjax
 from pacjax import bounds, priors
+from pacjax.report import plain
 
 # The ready priors were tuned on these very data, so a record pays for a grid that holds every
 # setting tried: that many choices of features, kernel and set-aside rows, with 8 values each.
@@ -47,14 +48,19 @@ _CERTIFIED_SHARE = 0.8
 
 def _row(prior: str, best: dict[str, Any], grid: int) -> dict[str, Any]:
     event = next(iter(best["bounds"]))
-    rest = best["kl"], best["num_certified"], best["delta_budget"][event] / grid
-    record = (
-        bounds.realizable(*rest)
-        if event == "realizable"
-        else bounds.maurer(best["train_loss"], *rest, exact_moment=True)
-    )
-    figures = {name: best[name] for name in ("num_certified", "bound", "test_loss", "kl")}
-    return {"prior": prior, **figures, "record": record}
+    kl, delta = best["kl"], best["delta_budget"][event] / grid
+
+    def bound(train_loss: float, num_rows: int) -> float:
+        if event == "realizable":
+            return bounds.realizable(kl, num_rows, delta)
+        return bounds.maurer(train_loss, kl, num_rows, delta, exact_moment=True)
+
+    record = bound(best["train_loss"], best["num_certified"])
+    if best["num_distinct"] is not None:  # the diagnostics leave out a loss that is always 0
+        loss = best["diagnostics"].get("distinct_train_loss", {"mean": 0.0})["mean"]
+        record = max(record, bound(loss, best["num_distinct"]))
+    names = "num_certified", "num_distinct", "bound", "test_loss", "kl"
+    return {"prior": prior, **{name: best[name] for name in names}, "record": record}
 
 
 def on_images(folder: Path | None, two_classes: bool) -> dict[str, Any]:
@@ -63,7 +69,7 @@ def on_images(folder: Path | None, two_classes: bool) -> dict[str, Any]:
     found = pacjax.compare(priors.images((28, 28)), x, y, test=(x_test, y_test), progress=False)
     seconds = found.table["seconds"]
     cost = {"seconds": seconds.sum(), "slowest": seconds.max(), "peak_gb": common.peak_memory_gb()}
-    return _row(found.table.index[0], vars(found.best), IMAGE_GRID) | cost
+    return _row(found.table.index[0], plain.result_data(found.best), IMAGE_GRID) | cost
 
 
 def on_table(folder: Path, name: str, *options: str) -> dict[str, Any]:

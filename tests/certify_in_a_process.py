@@ -12,8 +12,8 @@ from pacjax import priors
 
 
 def certificates(names):
-    x, y, test = datasets.teacher(60, 3)
-    many_x, many_y, _ = datasets.teacher(300, 3)  # several chunks
+    few = datasets.teacher(60, 3)
+    many = datasets.teacher(300, 3)  # several chunks
     cases = {
         "direct": (priors.linear(), {}),
         "annealed": (priors.mlp((4,)), {"tolerance": 0}),
@@ -25,7 +25,7 @@ def certificates(names):
     for name in names.split(","):
         prior, options = cases[name]
         # Three more runs make a count that divides among neither two nor four.
-        rows = (many_x, many_y) if name == "gaussian" else (x, y)
+        *rows, test = many if name == "gaussian" else few
         result = pacjax.analyze(prior, *rows, test=test, effort=0.1, **options).extend(3)
         found[name] = [result.bound, result.test_loss, *result.run_log_masses]
     return found

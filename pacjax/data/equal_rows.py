@@ -15,6 +15,8 @@ from pacjax.data.arrays import Rows
 
 # Cells that are hashed at once, so that memory does not grow with the table.
 _BLOCK_CELLS = 1 << 18
+# Columns that are copied out of a table at once.
+_GATHERED = 16
 # A column with at most this many values is a category. A table with so few distinct rows is too
 # small for their counts to show anything.
 _FEW = 16
@@ -105,18 +107,28 @@ class Stack:
             return keyless.groups
         return self.groups if self._is_beyond_chance() else None
 
-    def _column(self, place: int | np.integer) -> np.ndarray:
-        return _rounded(np.concatenate([x[:, place] for x in self._inputs]))
+    def _each_column(self) -> Iterator[np.ndarray]:
+        """A few are gathered at once, since reading one down a long table misses the cache."""
+        for start in range(0, len(self._columns), _GATHERED):
+            places = self._columns[start : start + _GATHERED]
+            size = _BLOCK_CELLS // _GATHERED
+            blocks = [
+                _rounded(x[first : first + size, places].T)
+                for x in self._inputs
+                for first in range(0, len(x), size)
+            ]
+            yield from np.ascontiguousarray(np.hstack(blocks))
 
     def _without_keys(self) -> "Stack | None":
         """A join may give each copy a key or a time of its own. None if there is no sign of it."""
         if len(self._columns) > _MOST_COLUMNS_WITH_KEYS:
             return None
         most = _UNIQUE_SHARE * len(self.groups)
-        kept = [place for place in self._columns if len(pd.unique(self._column(place))) <= most]
+        sizes = [_num_values(column) for column in self._each_column()]
+        kept = self._columns[np.array(sizes) <= most]
         if len(kept) in (0, len(self._columns)):
             return None
-        rest = Stack(self._parts, np.array(kept))
+        rest = Stack(self._parts, kept)
         num_distinct = rest.groups.max() + 1
         # Rows that merely share their categories would not always share their label too.
         labels_follow = num_distinct == rest._input_groups.max() + 1
@@ -167,8 +179,7 @@ class Stack:
     def _variables(self) -> Iterator[np.ndarray]:
         """Each column as codes. Neighbouring indicators that exclude each other are one column."""
         category = np.zeros(len(self.groups), np.int64)
-        for place in self._columns:
-            values = self._column(place)
+        for values in self._each_column():
             codes = _codes(values)
             if codes.max() > 1:
                 yield codes
@@ -179,6 +190,12 @@ class Stack:
                     category = np.zeros_like(category)
                 category[is_on] = category.max() + 1
         yield category
+
+
+def _num_values(column: np.ndarray) -> int:
+    """Sorting float32 is several times as fast as hashing them."""
+    ordered = np.sort(column)
+    return 1 + int(np.count_nonzero(ordered[1:] != ordered[:-1]))
 
 
 def _num_pairs(counts: np.ndarray) -> int:

@@ -3,6 +3,8 @@
 import numpy as np
 
 _NUM_ROWS = 64
+# Nobody's usual seed, or a user's simulated rows would be these very numbers.
+_SEED = 0x9E3779B97F4A7C15
 # A function may read its inputs in any units, so half of the rows get sizes between these.
 _SMALLEST, _LARGEST = 1e-2, 1e4
 # Of a value, or of its neighbours' size: more than another machine's rounding would explain.
@@ -13,7 +15,7 @@ MOST_FLIPPED = 0.005
 
 def stand_in_rows(row_shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Half are positive, for a logarithm, and a quarter small and whole, for an index or a flag."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(_SEED)
     sizes = np.r_[np.ones(_NUM_ROWS // 2), np.geomspace(_SMALLEST, _LARGEST, _NUM_ROWS // 2)]
     rows = (rng.normal(size=(*row_shape[::-1], _NUM_ROWS)) * sizes).T
     rows[::2] = np.abs(rows[::2])

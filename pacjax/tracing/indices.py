@@ -24,14 +24,17 @@ _CHUNK_ROWS = 512
 _FOLLOWED = ("jit", "remat2", "cond", "scan")
 # JAX's own searches keep their indices in range, or do not use what lies beyond.
 _SEARCHES = ("searchsorted", "_searchsorted", "interp", "_interp")
+_TAKES = ("_take", "take_along_axis")
 
 
-def _is_on_purpose(equation: Any) -> bool:
+def _is_on_purpose(equation: Any, function: str | None) -> bool:
     """Whether the user chose what an index out of range gives, as with ``mode="clip"``."""
     fill = equation.params.get("fill_value")
     is_float = jnp.issubdtype(equation.invars[0].aval.dtype, jnp.floating)
     has_own_fill = is_float and fill is not None and not np.isnan(fill)
-    return has_own_fill or equation.params["mode"] == jax.lax.GatherScatterMode.CLIP
+    # Plain indexing under vmap clips as well, so that mode is a choice only in jnp.take.
+    is_clipped = equation.params["mode"] == jax.lax.GatherScatterMode.CLIP
+    return has_own_fill or (is_clipped and function in _TAKES)
 
 
 def _wraps_around(equation: Any, sources: dict[Any, Any]) -> bool:
@@ -51,17 +54,23 @@ def _wraps_around(equation: Any, sources: dict[Any, Any]) -> bool:
     )
 
 
-def _indices_of(equation: Any, sources: dict[Any, Any]) -> list[Any]:
+def _indices_of(equation: Any, sources: dict[Any, Any], function: str | None) -> list[Any]:
     name = equation.primitive.name
     if name == "gather" or name.startswith("scatter"):
-        return [] if _is_on_purpose(equation) else [equation.invars[1]]
+        return [] if _is_on_purpose(equation, function) else [equation.invars[1]]
     if name == "dynamic_slice":
         return list(equation.invars[1:])
     return [equation.invars[1]] if _wraps_around(equation, sources) else []
 
 
-def _mark(jaxpr: Any, reads_row: list[bool], marked: set[int]) -> list[bool]:
-    """Add each lookup by the row, and each function around one. Which outputs read the row."""
+def _mark(
+    jaxpr: Any, reads_row: list[bool], marked: set[int], function: str | None = None
+) -> list[bool]:
+    """Add to ``marked`` each lookup by the row, and each nested function around one.
+
+    ``reads_row`` says for each input whether it depends on the row, and the same is returned for
+    each output. ``function`` is the name of a nested one.
+    """
     of_row = {
         id(variable) for variable, reads in zip(jaxpr.invars, reads_row, strict=True) if reads
     }
@@ -69,12 +78,12 @@ def _mark(jaxpr: Any, reads_row: list[bool], marked: set[int]) -> list[bool]:
     for equation in jaxpr.eqns:
         inputs = [id(atom) in of_row for atom in equation.invars]
         outputs = [any(inputs)] * len(equation.outvars)
-        name = equation.primitive.name
-        if any(id(atom) in of_row for atom in _indices_of(equation, sources)):
+        name, callee = equation.primitive.name, equation.params.get("name")
+        if any(id(atom) in of_row for atom in _indices_of(equation, sources, function)):
             marked.add(id(equation))
-        elif any(inputs) and name in _FOLLOWED and equation.params.get("name") not in _SEARCHES:
+        elif any(inputs) and name in _FOLLOWED and callee not in _SEARCHES:
             for inner in map(internals.body, internals.nested(equation)):
-                found = _mark(inner, inputs[len(inputs) - len(inner.invars) :], marked)
+                found = _mark(inner, inputs[len(inputs) - len(inner.invars) :], marked, callee)
                 outputs = found if name == "jit" else outputs
                 if not marked.isdisjoint(map(id, inner.eqns)):
                     marked.add(id(equation))

@@ -114,7 +114,7 @@ def test_the_rows_that_type_the_columns_are_not_certified(run, more, monkeypatch
     monkeypatch.setattr(_features, "judge", lambda x, *rest: seen.append(x) or judge(x, *rest))
     monkeypatch.setattr(
         "pacjax.data.study.fit_encoder",
-        lambda x: seen.append(x["ID"].to_numpy()) or fit_encoder(x),
+        lambda x, places: seen.append(x["ID"].to_numpy()) or fit_encoder(x, places),
     )
     assert run(f"analyze {QUICK} --prior rbf {more}")[0] == 0
     np.testing.assert_array_equal(seen[0]["ID"].astype(int), seen[-1])

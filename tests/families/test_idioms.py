@@ -299,7 +299,8 @@ ODD = NAMED["group"] % 2
 )
 @pytest.mark.slow
 def test_a_dict_reaches_the_model_with_its_whole_numbers(model):
-    result = pacjax.analyze(model, NAMED, ODD, test=(pd.DataFrame(NAMED), ODD), tolerance=0)
+    test = pd.DataFrame({"age": [5.0, 6, 7], "group": [0, 1, 3]}), [0, 1, 1]
+    result = pacjax.analyze(model, NAMED, ODD, test=test, tolerance=0)
     assert (result.log_mass, result.test_loss) == pytest.approx((6 * HALF, 0), abs=0.05)
     assert result.predict({"group": [4.0, 1.0], "age": [3, 3], "other": None}).tolist() == [0, 1]
 
