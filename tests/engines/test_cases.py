@@ -301,3 +301,15 @@ def test_runs_that_settle_in_other_basins_than_the_pilot_still_move():
     y = x @ rng.normal(size=10) > 0
     result = pacjax.analyze(priors.mlp(8), x, y, tolerance=0, seed=2)
     assert result.run_log_masses == pytest.approx(np.full(4, -79), abs=6)
+
+
+@pytest.mark.slow
+def test_a_tolerance_set_under_a_prior_with_a_random_scale():
+    """Each of 10 signs is a coin flip whatever the scale, and two may be wrong."""
+
+    def model(x):
+        scale = numpyro.sample("scale", dist.LogNormal())
+        return x @ numpyro.sample("w", dist.Normal(0, scale).expand([10]).to_event(1))
+
+    result = pacjax.analyze(model, np.eye(10), np.ones(10), tolerance=0.2, effort=0.2)
+    assert abs(result.log_mass - np.log(56 / 1024)) < 3.5 * result.log_mass_se < 0.5

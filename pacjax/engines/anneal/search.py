@@ -85,10 +85,10 @@ class Search:
     def _loss(self, pilot: Pilot) -> float:
         return min(pilot.mean(pilot.seen.total_loss) / self.num_rows, 1.0)
 
-    def _hard_bound(self, pilot: Pilot) -> float:
-        """Only for comparing pilots, so at any δ that has been set aside."""
+    def _hard_bound(self, kl: float) -> float:
+        """Only for steering pilots, so at any δ. A positive tolerance leaves its event none."""
         event = max(self.events, key=lambda event: event.delta)
-        return event.certificate(0.0, pilot.kl_of_set)
+        return event.certificate(0.0, max(kl, 0.0))
 
     def _soft_bound(self, pilot: Pilot) -> float:
         return self.events.soft_bound(pilot.mean(pilot.seen.total_loss), pilot.kl)
@@ -131,7 +131,7 @@ class Search:
         second = self._sharpened(patience)
 
         def merit(pilot: Pilot, glimpse: Glimpse) -> float:
-            hard = self._hard_bound(pilot) if pilot.can_jump(math.inf) else math.inf
+            hard = self._hard_bound(pilot.kl_of_set) if pilot.can_jump(math.inf) else math.inf
             return min(hard, glimpse.bound)
 
         if merit(second, self.glimpse) <= _ABOUT_AS_GOOD * merit(first, glimpse):
@@ -149,7 +149,7 @@ class Search:
                 return False
             self.glimpse = min(self.glimpse, Glimpse(self._soft_bound(pilot), self._loss(pilot)))
             # The version space costs what has been paid so far, and a nat for each error left.
-            least = self.events.hard_bound(pilot.mean(pilot.seen.total_loss) - pilot.log_mass)
+            least = self._hard_bound(pilot.mean(pilot.seen.total_loss) - pilot.log_mass)
             if least > patience * self.glimpse.bound:
                 return True
             _, sharpness, _, excess = pilot.potential
