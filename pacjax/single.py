@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pacjax.data.equal_rows import digest, row_keys
 from pacjax.families.base import check_answered
 from pacjax.report import text
 
@@ -29,14 +30,17 @@ class Single:
         """Labels; for real-valued y, scores.
 
         A Gaussian process's draw fixes it only at some points. Elsewhere each call draws each row's
-        score afresh, and the bound is on the expected loss. ``seed`` repeats a call; using one
-        seed for many small batches would tie their rows together.
+        score afresh, and the bound is on the expected loss. ``seed`` repeats a call on the
+        same rows.
         """
         result = self._result
-        scores, sd = result._predictor.moments(self._particle, result._new_rows(x))
+        rows = result._new_rows(x)
+        scores, sd = result._predictor.moments(self._particle, rows)
         check_answered(scores)
         if sd is not None:
-            noise = np.random.default_rng(seed).standard_normal(scores.shape)
+            # The rows are part of the seed, or row after row would all get the same number.
+            entropy = None if seed is None else [seed, int(digest(row_keys(rows)), 16)]
+            noise = np.random.default_rng(entropy).standard_normal(scores.shape)
             scores = scores + (sd * noise.T).T
         if result.classes is None:
             return scores

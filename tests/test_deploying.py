@@ -126,3 +126,11 @@ def test_rows_reach_the_model_as_they_are(form):
 def test_what_certify_refuses(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         pacjax.certify(**{"model": shifted, "x": X, "y": Y} | change)
+
+
+def test_one_seed_for_row_after_row_ties_no_rows_together():
+    """Far from the certified rows, a process's draw is a coin flip."""
+    one = pacjax.analyze(priors.rbf(), np.eye(4), [0, 1, 0, 1], effort=0.1).single()
+    far = 100 * np.arange(1.0, 101)[:, None] * np.ones(4)
+    assert 35 < sum(one.predict(row[None], seed=0)[0] for row in far) < 65
+    assert (one.predict(far, seed=0) == one.predict(far, seed=0)).all()

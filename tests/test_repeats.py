@@ -11,7 +11,7 @@ import pytest
 from scipy import sparse
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer
+from sklearn.preprocessing import FunctionTransformer, PolynomialFeatures
 
 import pacjax
 from pacjax import bounds, priors
@@ -142,6 +142,14 @@ def copied(rng):
         yield table[rows], y[rows], len(set(zip(row_keys(table[rows]), y[rows], strict=True)))
     rows = rng.integers(size, size=4 * size)
     yield np.c_[rng.random(len(rows)), x[rows]], y[rows], len(set(rows))  # a time for each copy
+    visits = np.c_[
+        rng.integers(5, size=len(rows)),
+        rng.integers(99, size=len(rows)),
+        rng.random(len(rows)) < 0.05,
+    ]
+    if len(set(rows)) > 30:
+        yield np.c_[x[rows], visits], y[rows], len(set(rows))
+        yield np.c_[visits, x[rows].round(3), codes[rows]], y[rows], len(set(rows))
     rows = np.tile(np.arange(size), 2)
     yield np.r_[x, x.astype(np.float32)], y[rows], size
 
@@ -168,6 +176,13 @@ def honest(rng):
     yield np.c_[rng.normal(size=size), kinds[:, :2], kinds[:, :2] ** 2], y
     yield rng.normal(size=(size, 2)).round(1), y
     yield np.ones((size, 1)), y
+    yield np.c_[age, bits[:, 0], age**2, np.log(age)], age > 50
+    if size > 50:
+        levels = rng.integers(-2, 3, size=(size, 2))
+        yield PolynomialFeatures(3).fit_transform(levels), levels.sum(axis=1) > 0
+    towns = rng.normal(size=(25, 3))[rng.integers(25, size=size)]
+    yield np.c_[towns, rng.normal(size=size)], (towns[:, 0] > 0) ^ (rng.random(size) < 0.3)
+    yield np.c_[age, rng.permutation(age), rng.normal(size=size)], age > 50
 
 
 @pytest.mark.parametrize("seed", range(10))

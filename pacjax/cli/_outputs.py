@@ -1,6 +1,7 @@
 """What the command prints and writes."""
 
 import argparse
+import csv
 import importlib.util
 import io
 import json
@@ -24,10 +25,13 @@ _NOT_NETCDF = (*_FIGURES, ".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".npz", "
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@])")
 # How a figure, and the first line of a table, show that pacjax wrote them.
 _CREATOR = "pacjax, with Matplotlib"
-_TABLE_HEAD = re.compile(
-    "\ufeffprior,bound,target,log_mass,log_mass_se,kl,train_loss,test_loss,gap,diagnostics,seconds,"
-    "tied_with,error(,kl_per_row,commonest_class_error(,log_normalizer,log_normalizer_se)?)?\r?\n".encode()
+_TABLE_HEAD = b"\xef\xbb\xbfprior,bound,target,"
+_TABLE_COLUMNS = (
+    *("prior", "bound", "target", "log_mass", "log_mass_se", "kl", "train_loss", "test_loss"),
+    *("gap", "diagnostics", "seconds", "tied_with", "error", "kl_per_row"),
+    *("commonest_class_error", "log_normalizer", "log_normalizer_se"),
 )
+_VERDICTS = ("ok", "see warnings", "poor mixing", "cheaper engine", "failed")
 _HEAD_BYTES = 512
 _FIGURE_STARTS = (b"\x89PNG", b"%PDF", b"<?xml")
 _DIGITS = "Handwritten digits, 3 against 8: scikit-learn's images of 8 x 8 pixels."
@@ -57,14 +61,24 @@ def _is_table(arguments: argparse.Namespace) -> bool:
     return arguments.command == "compare" and _suffix(arguments.out) == ".csv"
 
 
+def _is_our_table(path: Path) -> bool:
+    """With no column or row that somebody has added. Earlier releases wrote fewer columns."""
+    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        names, *rows = csv.reader(file)
+    if tuple(names) != _TABLE_COLUMNS[: len(names)] or "diagnostics" not in names:
+        return False
+    verdict = names.index("diagnostics")
+    return all(len(row) == len(names) and row[verdict] in _VERDICTS for row in rows)
+
+
 def _is_ours(path: Path) -> bool:
     """Whether a file is a table, a figure or a result that pacjax wrote."""
     with path.open("rb") as file:
         start = file.read(_HEAD_BYTES)
         if start.startswith(_FIGURE_STARTS):
             return _CREATOR.encode() in start + file.read()
-    if _TABLE_HEAD.match(start):
-        return True
+    if start.startswith(_TABLE_HEAD):
+        return _is_our_table(path)
     from pacjax.storage import netcdf  # slow to import
 
     return netcdf.is_ours(path)

@@ -32,7 +32,7 @@ _INVISIBLE = re.compile("[\x00\u200b\u200e\u200f\ufeff]")
 _NEGATIVE = re.compile(r"\((.*)\)|[-−–](.*)|(.*)[-−–]")
 _DIGITS = {
     mark: re.compile(
-        rf"(?=.?\d)(\d*|[1-9]\d{{0,2}}([{group}]\d\d)*([{group}]\d{{3}})+)([{mark}]\d*)?([eE][+-]?\d+)?"
+        rf"(?=[{mark}]?\d)(\d*|[1-9]\d{{0,2}}([{group}]\d\d)*([{group}]\d{{3}})+)([{mark}]\d*)?([eE][+-]?\d+)?"
     )
     for mark, group in ((".", ", '’"), (",", ". '’"))
 }

@@ -5,13 +5,14 @@ them for copies only ever raises a bound, so the rule here is free to look at ev
 """
 
 import hashlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
 
-from pacjax.data.arrays import Rows
+from pacjax.data.arrays import Rows, evenly_spaced
 
 # Cells that are hashed at once, so that memory does not grow with the table.
 _BLOCK_CELLS = 1 << 18
@@ -27,8 +28,14 @@ _REPEATS_FACTOR = 3
 _WIDE_FACTOR = 10
 # A column in which more than this share of the values are new is a key, a time or a measurement.
 _UNIQUE_SHARE = 0.9
-# Wider rows are images or embeddings, which hold no key, and looking for one would be slow.
-_MOST_COLUMNS_WITH_KEYS = 256
+# Wider rows are images or embeddings, which come from no join, and looking for one would be slow.
+_MOST_JOINED_COLUMNS = 256
+# Pairs of measurements that are tried as the mark of one original row, and the ties read for each.
+_NUM_PAIRS = 3
+_NUM_TIES = 1000
+# A measurement belongs to the original row if it is equal in this share of those ties. Others are
+# between two originals whose rounded measurements coincide.
+_AGREEMENT = 0.8
 
 
 def _rounded(values: np.ndarray) -> np.ndarray:
@@ -102,10 +109,13 @@ class Stack:
 
     def copies(self) -> np.ndarray | None:
         """Like ``groups``, if equal rows far outnumber what chance gives; otherwise None."""
-        keyless = self._without_keys()
-        if keyless is not None and keyless._is_beyond_chance():
-            return keyless.groups
-        return self.groups if self._is_beyond_chance() else None
+        joined = [Stack(self._parts, columns) for columns in self._joined_columns()]
+        guesses = [stack for stack in joined if stack._fixes_labels()]
+        # The fewest distinct rows give the largest bound, and so the safest.
+        for stack in [*sorted(guesses, key=lambda stack: stack.groups.max()), self]:
+            if stack._is_beyond_chance():
+                return stack.groups
+        return None
 
     def _each_column(self) -> Iterator[np.ndarray]:
         """A few are gathered at once, since reading one down a long table misses the cache."""
@@ -119,20 +129,48 @@ class Stack:
             ]
             yield from np.ascontiguousarray(np.hstack(blocks))
 
-    def _without_keys(self) -> "Stack | None":
-        """A join may give each copy a key or a time of its own. None if there is no sign of it."""
-        if len(self._columns) > _MOST_COLUMNS_WITH_KEYS:
-            return None
-        most = _UNIQUE_SHARE * len(self.groups)
-        sizes = [_num_values(column) for column in self._each_column()]
-        kept = self._columns[np.array(sizes) <= most]
-        if len(kept) in (0, len(self._columns)):
-            return None
-        rest = Stack(self._parts, kept)
-        num_distinct = rest.groups.max() + 1
-        # Rows that merely share their categories would not always share their label too.
-        labels_follow = num_distinct == rest._input_groups.max() + 1
-        return rest if labels_follow and num_distinct <= most else None
+    def _joined_columns(self) -> Iterator[np.ndarray]:
+        """Guesses at the columns that a join has copied, beside others that it has added."""
+        if len(self._columns) > _MOST_JOINED_COLUMNS:
+            return
+        sizes = np.array([_num_values(column) for column in self._each_column()])
+        repeats = sizes <= _UNIQUE_SHARE * len(self.groups)
+        # A join keeps each table's columns side by side.
+        is_measured = repeats & (sizes > _FEW)
+        pairs = list(itertools.pairwise(self._columns[is_measured]))
+        picks = set(evenly_spaced(len(pairs), _NUM_PAIRS)) if pairs else set()
+        guesses = {tuple(self._equal_along_with(pairs[pick], is_measured)) for pick in picks}
+        for columns in sorted(guesses | {tuple(self._columns[repeats])}):
+            if 0 < len(columns) < len(self._columns):
+                yield np.array(columns)
+
+    def _equal_along_with(self, pair: tuple[int, int], is_measured: np.ndarray) -> np.ndarray:
+        """The columns that are equal in two rows whenever these two, and their like, are."""
+        groups = _codes(np.concatenate([row_keys(x, np.array(pair)) for x in self._inputs]))
+        firsts = first_of_each(groups)[groups]
+        later = np.flatnonzero(firsts != np.arange(len(groups)))
+        if len(later) < (1 - _UNIQUE_SHARE) * len(groups):
+            return self._columns
+        later = later[evenly_spaced(len(later), _NUM_TIES)]
+        is_equal = self._cells(later) == self._cells(firsts[later])
+        go_along = is_measured & (is_equal.mean(axis=0) >= _AGREEMENT)
+        are_copies = is_equal[:, go_along].all(axis=1)
+        return self._columns[is_equal[are_copies].all(axis=0)]
+
+    def _cells(self, rows: np.ndarray) -> np.ndarray:
+        found = np.empty((len(rows), len(self._columns)), np.float32)
+        start = 0
+        for x in self._inputs:
+            is_own = (start <= rows) & (rows < start + len(x))
+            found[is_own] = _rounded(x[rows[is_own] - start][:, self._columns])
+            start += len(x)
+        return found
+
+    def _fixes_labels(self) -> bool:
+        """Rows that merely share a town, and all that goes with it, differ in their labels."""
+        num_distinct = self.groups.max() + 1
+        is_fixed = num_distinct == self._input_groups.max() + 1
+        return bool(is_fixed and num_distinct <= _UNIQUE_SHARE * len(self.groups))
 
     def _is_beyond_chance(self) -> bool:
         counts = np.bincount(self.groups)
@@ -144,6 +182,8 @@ class Stack:
         # Independent draws do not all come in pairs, or in fives.
         if is_varied and np.gcd.reduce(counts) > 1:
             return True
+        if self._is_a_grid():
+            return False
         by_chance, has_measurements = self._counts_by_chance()
         if num_repeats > _REPEATS_FACTOR * (num_rows - len(by_chance) + 1):
             return True
@@ -151,6 +191,21 @@ class Stack:
         too_few_distinct = _WIDE_FACTOR * len(counts) < len(by_chance)
         too_many_pairs = _num_pairs(counts) > _WIDE_FACTOR * (_num_pairs(by_chance) + 1)
         return is_varied and (too_few_distinct or (has_measurements and too_many_pairs))
+
+    def _is_a_grid(self) -> bool:
+        """Whether a few categories, most of whose combinations occur, fix all the other columns."""
+        num_inputs = self._input_groups.max() + 1
+        groups = np.zeros(len(self.groups), np.int64)
+        sizes: list[int] = []
+        for codes in self._variables():
+            finer = _refined(groups, codes)
+            if finer.max() > groups.max():
+                groups = finer
+                sizes.append(int(codes.max()) + 1)
+                if sizes[-1] > _FEW or math.prod(sizes) > 2 * num_inputs:
+                    return False
+        # One column that fixes the others may be the key of a join.
+        return len(sizes) > 1 and num_inputs > max(sizes)
 
     def _counts_by_chance(self) -> tuple[np.ndarray, bool]:
         """How often each input occurs once the columns are shuffled apart.
@@ -177,12 +232,19 @@ class Stack:
         return np.bincount(groups), has_measurements
 
     def _variables(self) -> Iterator[np.ndarray]:
-        """Each column as codes. Neighbouring indicators that exclude each other are one column."""
+        """Each column as codes, but for those that rise with an earlier one, as its square does.
+
+        Neighbouring indicators that exclude each other are one column.
+        """
+        rankings: set[int] = set()
         category = np.zeros(len(self.groups), np.int64)
         for values in self._each_column():
-            codes = _codes(values)
+            codes, distinct = pd.factorize(values, use_na_sentinel=False)
             if codes.max() > 1:
-                yield codes
+                ranking = hash((codes.tobytes(), np.argsort(distinct).tobytes()))
+                if ranking not in rankings:
+                    rankings.add(ranking)
+                    yield codes
             elif codes.max() == 1:
                 is_on = values == values.max()
                 if category[is_on].any():

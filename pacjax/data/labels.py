@@ -6,12 +6,14 @@ import narwhals.stable.v2 as narwhals
 import numpy as np
 import pandas as pd
 
-from pacjax.data.cells import each
+from pacjax.data.cells import each, is_value
 
 # Extra headers and footers take up to this many rows, at either end of a table.
 EDGE = 10
 # A class with so few rows might well have been missing from another sample.
 RARE = 2
+# The classes with this share of the rows show what a label looks like.
+_COMMON = 0.05
 _MOST_LISTED = 100
 
 
@@ -127,6 +129,33 @@ def is_suspect(index: np.ndarray) -> np.ndarray:
     counts, edge = np.bincount(index), min(EDGE, len(index) // 8)
     inner = np.bincount(index[edge : len(index) - edge], minlength=len(counts))
     return ((counts == 1) | (inner == 0))[index]
+
+
+def is_unlike_the_rest(classes: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """For each class: is it a word among numbers, a fraction among whole ones, or far larger?"""
+    is_common = (counts > RARE) & (counts >= _COMMON * counts.sum())
+    if classes.dtype.kind not in "ifU" or not is_common.any():
+        return np.zeros(len(classes), bool)
+    if classes.dtype.kind == "U":
+        is_number = each(is_value, classes, False)
+        is_uniform = len(set(is_number[is_common])) == 1
+        return is_uniform & (is_number != is_number[is_common][0])
+    is_whole = classes == np.round(classes)
+    is_large = np.abs(classes) > 2 * np.abs(classes[is_common]).max() + len(classes)
+    return is_large | (is_whole[is_common].all() & ~is_whole)
+
+
+def check_no_total(labels: np.ndarray) -> None:
+    """Refuse a rare number that is unlike the other labels, as a table's mean or total is."""
+    classes, firsts, counts = np.unique(labels, return_index=True, return_counts=True)
+    is_stray = is_unlike_the_rest(classes, counts) & (counts <= RARE)
+    # Where many labels are rare, or they are text, one more says nothing.
+    if labels.dtype.kind in "if" and is_stray.any() and counts[counts <= RARE].sum() <= EDGE:
+        raise ValueError(
+            f"y is {classes[is_stray][0]} in row {firsts[is_stray][0]}, which is unlike the other "
+            "labels, and would add a class. If that row is a total or a mean, drop it. If it is "
+            "data, list every label in classes=."
+        )
 
 
 def count_classes(labels: np.ndarray, classes: np.ndarray, places: pd.Index) -> Census:

@@ -17,6 +17,7 @@ from pacjax.data.frames import as_pandas
 from pacjax.data.labels import (
     Census,
     check_labels,
+    check_no_total,
     count_classes,
     declared_order,
     encode_labels,
@@ -219,6 +220,8 @@ def _find_classes(
                 "like class labels. Group it into classes, list them in classes=, or for "
                 "regression pass a loss= with values in [0, 1]."
             )
+        if not has_loss:
+            check_no_total(labels)
     return encode_labels(labels, classes)[0]
 
 

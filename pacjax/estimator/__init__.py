@@ -185,8 +185,15 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         X = X.tocsr() if hasattr(X, "tocsr") else X
         aside, _ = split_rows(len(y), options.aside_fraction, False, options.seed)
         transformer = clone(self.preprocess)
-        transformer.fit(take_rows(X, aside), y[aside])
-        transformed = transformer.transform(X)
+        try:
+            transformer.fit(take_rows(X, aside), y[aside])
+            transformed = transformer.transform(X)
+        except ValueError as error:
+            error.add_note(
+                f"preprocess is fitted on {len(aside):,} of the {len(y):,} rows, and must take the "
+                'others too: give an encoder handle_unknown="ignore", or ask for fewer components.'
+            )
+            raise
         if not maps_each_row_alone(transformer.transform, X, transformed):
             raise ValueError(
                 "preprocess maps a row otherwise alone than among the others, so the certified "

@@ -183,8 +183,11 @@ def comparison_parts(
 ) -> tuple[str, pd.DataFrame, list[str]]:
     """A headline, cells and remarks. ``kinds`` are those of the results' targets."""
     head = (
-        f"Certificates for {len(table)} {what}, all true at once with probability {1 - delta:.10g}"
+        f"Certificates for {len(table)} {what}, all true at once"
+        if len(table) > 1
+        else "A certificate, true"
     )
+    head += f" with probability {1 - delta:.10g}"
     table = table if "tied_with" in table else table.assign(tied_with="")
     return head, _cells(table, kinds) if results else pd.DataFrame(), _remarks(table, results)
 

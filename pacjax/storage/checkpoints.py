@@ -119,6 +119,8 @@ def resumed(
     check_writable(path)
     if not (file := Path(path).expanduser()).exists() or not file.stat().st_size:
         return None
+    if not netcdf.is_ours(file):
+        raise refusal(path, "is not a pacjax result, or is damaged or edited")
     document = netcdf.read(path)
     saved = comparisons.unpack(document, path) if comparisons.is_comparison(document) else None
     if saved is None or saved.made_from is None:

@@ -4,6 +4,7 @@ JAX raises no error there. It takes the last entry or NaN, and counts a negative
 """
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +26,8 @@ _FOLLOWED = ("jit", "remat2", "cond", "scan")
 # JAX's own searches keep their indices in range, or do not use what lies beyond.
 _SEARCHES = ("searchsorted", "_searchsorted", "interp", "_interp")
 _TAKES = ("_take", "take_along_axis")
+# An entry from outside a table is moved this far each way, to see whether it matters.
+_SHIFT = 1e3
 
 
 def _is_on_purpose(equation: Any, function: str | None) -> bool:
@@ -101,10 +104,14 @@ def _lookups(program: Program) -> set[int]:
     return marked
 
 
+def has_lookups(program: Program) -> bool:
+    """Whether its last argument, a row, decides an index."""
+    return bool(_lookups(program))
+
+
 def _is_outside(equation: Any, operands: list[Any]) -> Array:
+    """For each entry that a lookup takes."""
     name, params = equation.primitive.name, equation.params
-    if name == "select_n":
-        return jnp.any(operands[0])
     shape = np.array(equation.invars[0].aval.shape)
     if name == "dynamic_slice":
         starts = jnp.stack(operands[1:])
@@ -115,51 +122,95 @@ def _is_outside(equation: Any, operands: list[Any]) -> Array:
     else:
         starts = operands[1]
         last = shape[list(params["dimension_numbers"].scatter_dims_to_operand_dims)] - 1
-    return jnp.any((starts < 0) | (starts > last))
+    return jnp.any((starts < 0) | (starts > last), axis=-1)
+
+
+def _shifted(equation: Any, found: Array, is_outside: Array, shift: Array) -> Array:
+    if equation.primitive.name == "gather":
+        is_outside = jnp.expand_dims(is_outside, equation.params["dimension_numbers"].offset_dims)
+    return jnp.where(is_outside, found + shift.astype(found.dtype), found)
 
 
 class _Checking(Replay):
-    """Each function gives one more output: whether a marked lookup in it was out of range."""
+    """Each function gives one more output: whether a marked lookup in it was out of range.
 
-    def __init__(self, marked: set[int]) -> None:
+    With a ``shift``, a float that such a lookup reads is moved by that much instead.
+    """
+
+    def __init__(self, marked: set[int], shift: Array | None = None) -> None:
         self._marked = marked
+        self._shift = shift
 
     def run(self, traced: Any, *args: Any) -> list[Any]:
         jaxpr = internals.body(traced)
         values = [*internals.constants(traced), *args]
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
-        is_outside = jnp.zeros((), bool)
+        was_outside = jnp.zeros((), bool)
 
         def read(atom: Any) -> Any:
             return atom.val if internals.is_literal(atom) else known[atom]
 
         for equation in jaxpr.eqns:
-            is_marked = id(equation) in self._marked
-            operands = list(map(read, equation.invars))
-            if is_marked and equation.primitive.name in _FOLLOWED:
-                *outputs, inside = self.open(equation, *operands)
-                is_outside |= inside.any()
+            function = internals.equation_function(equation, jaxpr)
+            plainly = functools.partial(function, *map(read, internals.operands(equation)))
+            if id(equation) in self._marked:
+                *outputs, is_outside = self._look_up(
+                    equation, [*map(read, equation.invars)], plainly
+                )
+                was_outside |= jnp.any(is_outside)
             else:
-                function = internals.equation_function(equation, jaxpr)
-                outputs = function(*map(read, internals.operands(equation)))
-                is_outside |= is_marked and _is_outside(equation, operands)
+                outputs = plainly()
             known |= dict(zip(equation.outvars, outputs, strict=True))
-        return [*map(read, jaxpr.outvars), is_outside]
+        return [*map(read, jaxpr.outvars), was_outside]
+
+    def _look_up(self, equation: Any, operands: list[Any], plainly: Callable[[], Any]) -> list[Any]:
+        name = equation.primitive.name
+        if name in _FOLLOWED:
+            return self.open(equation, *operands)
+        if name == "select_n":  # the index stays negative, for the lookup that follows to see
+            return [operands[1], False]
+        (found,), is_outside = plainly(), _is_outside(equation, operands)
+        reads_floats = not name.startswith("scatter") and jnp.issubdtype(found.dtype, jnp.floating)
+        if self._shift is None or not reads_floats:
+            return [found, is_outside]
+        return [_shifted(equation, found, is_outside, self._shift), False]
+
+
+def _replayed(program: Program, leading: Any, x: Array, shift: Array | None) -> list[Array]:
+    arguments = *program.constants, *jax.tree.leaves(leading)
+    replay = _Checking(_lookups(program), shift)
+    return jax.vmap(functools.partial(replay.run, program.structure.jaxpr, *arguments))(x)
 
 
 @Shared
 def _outside(program: Program, leading: Any, x: Array) -> Array:
-    arguments = *program.constants, *jax.tree.leaves(leading)
-    run = functools.partial(_Checking(_lookups(program)).run, program.structure.jaxpr, *arguments)
-    return jax.vmap(lambda row: run(row)[-1])(x)
+    return _replayed(program, leading, x, None)[-1]
 
 
-def first_outside(program: Program, leading: tuple[Any, ...], x: np.ndarray) -> int | None:
-    """The first row for which ``program(*leading, row)`` indexes outside a table, if any does."""
-    if not _lookups(program):
+@Shared
+def _is_felt(program: Program, leading: Any, x: Array) -> Array:
+    """For each row, whether the function's value depends on an entry from outside a table."""
+    shifts = jnp.array([0, _SHIFT, -_SHIFT])
+    values, is_outside = jax.vmap(functools.partial(_replayed, program, leading, x))(shifts)
+    differs = (values != values[0]).reshape(len(shifts), len(x), -1).any(axis=(0, 2))
+    return differs | is_outside[0]
+
+
+def first_outside(
+    program: Program, leading: tuple[Any, ...], x: np.ndarray, trials: Sequence[Any] = ()
+) -> int | None:
+    """The first row for which ``program(*leading, row)`` indexes outside a table, if any does.
+
+    A lookup is let pass if it is masked, so that it changes no value with any of ``trials`` for
+    the leading arguments. Without trials, none is.
+    """
+    if not has_lookups(program):
         return None
     for span in devices.spans(len(x), _CHUNK_ROWS):
-        is_outside = np.asarray(_outside(program, leading, padded(x[span], _CHUNK_ROWS)))
+        rows = padded(x[span], _CHUNK_ROWS)
+        is_outside = np.asarray(_outside(program, leading, rows))
+        if trials and is_outside.any():
+            is_outside = is_outside & np.any([_is_felt(program, t, rows) for t in trials], axis=0)
         if is_outside.any():
             return span.start + int(is_outside.argmax())
     return None

@@ -81,7 +81,7 @@ def test_analyze_is_the_library_on_the_same_table(run, table):
 
 def test_reading_options_and_a_test_file(run, table):
     table.to_csv("odd.csv", sep=";", decimal=",", encoding="utf-16-le", index=False)
-    other = table[::6].assign(size=table["size"][::6] + 0.01)
+    other = table[::6].assign(size=table["size"][::6] + 1)
     other.to_csv("test.csv", sep=";", decimal=",", encoding="utf-16-le", index=False)
     clean = parse(run(f"analyze {QUICK} --prior rbf --json")[1])
     reading = "--separator ; --decimal , --encoding utf-16-le --test test.csv"

@@ -134,3 +134,11 @@ def test_a_column_that_may_be_a_counter_is_dropped_only_if_it_tells_nothing(step
 def test_the_rows_numbers_are_dropped_from_a_table_sorted_by_class(name):
     frame = FRAME.assign(**{name: range(1, 121)})
     assert study(frame, np.sort(Y)).features.names == ("p", "q", "r")
+
+
+@pytest.mark.parametrize("total", [0.52, 120])
+def test_a_frames_last_line_adds_no_class(total):
+    y = np.r_[Y[:-1], total]
+    with pytest.raises(ValueError, match=f"y is {total} in row 119, which is unlike"):
+        study(FRAME, y)
+    assert len(make_study(FRAME, y, None, [0, 1, total], Options()).classes) == 3

@@ -204,6 +204,11 @@ def test_a_placeholder_can_be_kept_as_a_word(read, others):
     assert (table.y.tolist(), table.x["from"][0]) == (["NA", *others], "NA")
 
 
+def test_codes_that_look_like_exponents_are_text(read):
+    table = read("code,label\n" + "E11,e2\nE10,e3\n" * 3)
+    assert (table.x["code"].tolist(), table.y.tolist()) == (["E11", "E10"] * 3, ["e2", "e3"] * 3)
+
+
 def test_two_digit_years(read):
     dates = "born,label\n13/03/80,young\n14/03/{},old\n"
     with pytest.raises(ValueError, match=r"'14/03/52' at line 3, whose two-digit year"):

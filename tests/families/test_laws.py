@@ -175,6 +175,9 @@ LOOKUPS = {
         jnp.zeros((len(ids), 6)).at[jnp.arange(len(ids)), ids].set(1) @ normal("w", 6)
     ),
     "a gamma scale": lambda ids: (numpyro.sample("s", dist.Gamma(2.0)) * normal("w", 6))[ids],
+    "hard": lambda ids: jnp.sign(normal("w", 6)[ids]),
+    "now and then": lambda ids: numpyro.sample("on", dist.Bernoulli(0.5)) * normal("w", 6)[ids],
+    "by a table of numbers": lambda ids: normal("w", 2)[(jnp.arange(6) % 2)[ids]],
     "in a loop": in_a_loop,
     "embedded": embedded,
     "a kernel": priors.gp(lambda a, b: jnp.eye(6)[a, b]),
@@ -210,6 +213,8 @@ def test_an_index_that_is_kept_in_range_on_purpose_is_taken():
     for lookup in (
         lambda w, ids: w[jnp.clip(ids, 0, 5)],
         lambda w, ids: w[ids % 6],
+        lambda w, ids: jnp.where((ids > 0) & (ids < 7), w[ids - 1], 0),
+        lambda w, ids: jnp.outer(w, w)[ids].sum(axis=1) * (ids == 2),
         lambda w, ids: jnp.take(w, ids, mode="clip"),
         lambda w, ids: jnp.interp(ids, grid, w),
         lambda w, ids: w[jnp.searchsorted(grid[:5], ids)],

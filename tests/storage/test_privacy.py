@@ -227,6 +227,9 @@ def test_the_command_replaces_only_what_it_wrote(name, table, tmp_path, capsys):
     assert path.read_bytes() == theirs
     assert main([*line, "--force"]) == 0 and path.read_bytes() != theirs
     assert main(line) == 0
+    if name == "r.csv":
+        path.write_bytes(path.read_bytes() + b"my svm,0.2" + b"," * 15 + b"\n")
+        assert main(line) == 1
 
 
 def test_save_replaces_only_what_pacjax_wrote(tmp_path):

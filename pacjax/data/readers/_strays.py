@@ -3,26 +3,10 @@
 import numpy as np
 import pandas as pd
 
-from pacjax.data.cells import each, is_among, is_value
+from pacjax.data.cells import is_among
 from pacjax.data.columns import holds
-from pacjax.data.labels import EDGE, RARE
+from pacjax.data.labels import EDGE, RARE, is_unlike_the_rest
 from pacjax.data.readers._records import Request
-
-# The classes with this share of the rows show what a label looks like.
-_COMMON = 0.05
-
-
-def _is_unlike(classes: np.ndarray, is_common: np.ndarray) -> np.ndarray:
-    """For each class: is it a word among numbers, a fraction among whole ones, or far larger?"""
-    if classes.dtype.kind == "b":
-        return np.zeros(len(classes), bool)
-    if classes.dtype.kind not in "if":
-        is_number = each(is_value, classes, False)
-        is_uniform = len(set(is_number[is_common])) == 1
-        return is_uniform & (is_number != is_number[is_common][0])
-    is_whole = classes == np.round(classes)
-    is_large = np.abs(classes) > 2 * np.abs(classes[is_common]).max() + len(classes)
-    return is_large | (is_whole[is_common].all() & ~is_whole)
 
 
 def check_strays(column: pd.Series, labels: np.ndarray, request: Request) -> None:
@@ -33,8 +17,7 @@ def check_strays(column: pd.Series, labels: np.ndarray, request: Request) -> Non
         return
     edge = min(EDGE, max(len(labels) // 8, 1))
     is_inside = np.bincount(index[edge:-edge], minlength=len(classes)) > 0
-    is_common = is_inside & (counts >= _COMMON * len(labels))
-    is_unlike = _is_unlike(classes, is_common) if is_common.any() else False
+    is_unlike = is_unlike_the_rest(classes, counts * is_inside)
     # A total may be repeated for each group, so one of another form counts wherever it lies.
     is_stray = is_unlike & (is_rare | ~is_inside)
     if len(classes) > 2:  # a table needs its second class, however rare

@@ -16,12 +16,14 @@ from pacjax.families.base import ALL, Evaluation
 from pacjax.families.losses import Loss, check_loss_range, margins, row_losses
 from pacjax.families.model.hypotheses import Hypotheses
 from pacjax.tracing.compiled import Shared
-from pacjax.tracing.indices import first_outside, outside_error
+from pacjax.tracing.indices import first_outside, has_lookups, outside_error
 from pacjax.tracing.watch import Watch
 
 # Values that one chunk may hold in its widest layer: 32 MB of float32.
 _CHUNK_VALUES = 1 << 23
 _MIN_CHUNK_ROWS, _MAX_CHUNK_ROWS, _MAX_CHUNK_PARTICLES = 64, 4096, 256
+# A lookup outside its table is masked if it moves no score of this many draws from the prior.
+_NUM_TRIALS = 16
 # A callback is watched at draws from the prior, some of them stretched to reach its tails.
 _WATCHED_SCALES = np.array([1, 1, 2, 4])[:, None]
 
@@ -76,6 +78,7 @@ class Recall:
     def __init__(self, particles: np.ndarray, sites: Sequence[np.ndarray]) -> None:
         self._places = {particle.tobytes(): place for place, particle in enumerate(particles)}
         self._values = np.hstack([values.reshape(len(particles), -1) for values in sites])
+        self.size = self._values.shape[1]
 
     def __call__(self, particles: np.ndarray) -> np.ndarray:
         """Some of the saved particles, each followed by its values."""
@@ -99,8 +102,15 @@ class ModelClassifiers:
     def check_indices(self, x: np.ndarray, name: RowName) -> None:
         model, x = self.hypotheses, self.inputs(x)
         program = model.any_row if model.any_row and x.dtype.kind == "f" else model.score_row
+        if not has_lookups(program):
+            return
+        z = np.random.default_rng(0).standard_normal((_NUM_TRIALS, model.num_noise))
+        noise = (model.centre + model.scale * z).astype(model.dtype)
+        if self.recall is not None:
+            noise[:, -self.recall.size :] = np.nan  # so that those sites are drawn as well
+        trials = [(model.params, each) for each in noise]
         with devices.precision(model.dtype):
-            row = first_outside(program, (model.params, model.centre), x)
+            row = first_outside(program, trials[0], x, trials)
         if row is not None:
             raise outside_error(name(row), "model")
 
