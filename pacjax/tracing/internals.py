@@ -7,6 +7,7 @@ import contextlib
 import functools
 import inspect
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -27,18 +28,12 @@ _ONE_CORE = {
     "xla_cpu_prefer_vector_width": 512,
 }
 # Operations of JAX's own that are pure, but that it exports from no public module.
-_UNLISTED = {
-    "debug_print",
-    "iota_2x32_shape",
-    "platform_index",
-    "random_clone",
-    "random_unwrap",
-    "random_wrap",
-    "reshard",
-    "unstack",
-    "geqrf",
-    "geqp3",
-}
+_UNLISTED = re.compile(
+    r"random_\w+|raw_bits|(threefry|philox)\dx32|iota_2x32_shape|(to|from)_edtype"  # random numbers
+    r"|b?(coo|csr)_\w+|todense|spsolve"  # sparse matrices
+    r"|geqrf|geqp3|ragged_dot_general"  # linear algebra
+    r"|empty|zeros_like|broadcast_to|unstack|platform_index|reshard|composite"
+)
 
 _remembered_value = dtypes.canonicalize_value
 # Blocks of `present_arrays` may overlap in several threads, and only the last may undo the change.
@@ -111,9 +106,13 @@ def is_pure(equation: Any) -> bool:
     may add, until it is listed with JAX's own.
     """
     primitive = equation.primitive
-    if "callback" in primitive.name or "ffi" in primitive.name.split("_"):
-        return False
-    return primitive in _pure_operations() or primitive.name in _UNLISTED
+    if not equation.outvars:  # such as a debugging print, which changes no value
+        return True
+    if primitive.name == "call_hi_primitive":  # it holds an object, which may be anybody's
+        held = equation.params["_prim"]
+        return type(getattr(held, "prim", held)).__module__.startswith("jax._src.numpy.")
+    is_listed = primitive in _pure_operations() and "callback" not in primitive.name
+    return is_listed or bool(_UNLISTED.fullmatch(primitive.name))
 
 
 def is_masked(fn: Any) -> bool:

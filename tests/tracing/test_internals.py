@@ -119,6 +119,7 @@ def test_ordinary_operations_are_known():
         draws = jax.random.gamma(key, v) + jax.random.normal(jax.random.split(key)[0], (3,))
         algebra = jnp.linalg.solve(m, v) + jnp.linalg.qr(m)[0][0] + jnp.linalg.eigh(m)[0]
         others = jnp.sort(v) + jnp.interp(v, v, v) + jax.nn.gelu(v) + jax.checkpoint(jnp.cumsum)(v)
+        others += jax.vmap(jnp.searchsorted, (0, None))(m, v[0])
         return draws + algebra + others + jnp.diag(m) + jnp.linalg.det(m) + jnp.fft.fft(v).real
 
     assert not is_opaque(function)
