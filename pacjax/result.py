@@ -127,7 +127,7 @@ class Result(Record):
         """Rows to predict, encoded and checked."""
         predictor = self._predictor
         rows = self._features(x)
-        predictor.check_indices(rows, "row {} of x".format)
+        predictor.check_domain(rows, "row {} of x".format)
         announce(lambda: self._training, rows)
         return rows
 

@@ -261,6 +261,17 @@ def test_training_rows_of_a_few_kinds_are_no_test_either():
         pacjax.analyze(priors.rbf(), x, x[:, 0] & x[:, 1], test=(x, x[:, 0] & x[:, 1]))
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_new_rows_that_coincide_with_training_rows_are_a_test(seed):
+    rng = np.random.default_rng(seed)
+    width = rng.integers(2, 9)
+    x = rng.integers(2, size=(rng.integers(20, 80), width))
+    every_point = np.array(list(np.ndindex((2,) * width)))
+    for test in (rng.integers(2, size=(5000, width)), rng.integers(2, size=x.shape), every_point):
+        study = make_study(x, x.sum(axis=1) % 2, (test, test.sum(axis=1) % 2), None, Options())
+        assert study.distinct == (None, None)
+
+
 def test_whatever_of_ours_was_fitted_on_the_rows_refuses_them(plain):
     estimator = pacjax.CertifiedClassifier(priors.rbf(), **QUICK)
     fitted = make_pipeline(FunctionTransformer(np.tanh), estimator).fit(X, FLIPS)

@@ -68,35 +68,46 @@ def check_held_out(
     training: Sequence[Rows], test: Rows, columns: np.ndarray | None, repeats: str, name: str
 ) -> None:
     """Refuse held-out rows that are the training rows, or mostly so. ``name`` is their argument."""
+    parts = [*training, test]
     x = training[-1].x
     some = x[evenly_spaced(len(x), min(len(x), _NUM_FOR_RANGE))].astype(np.float64)
     steps = np.ptp(_COARSE_STEP * some.reshape(len(some), -1), axis=0)
-    for rounding in (None, np.where(steps > 0, steps, 1)):
+    for rounding in (np.where(steps > 0, steps, 1), None):
         with np.errstate(over="ignore"):
-            _, groups = group_rows([*training, test], columns, rounding)
-        _check_groups(groups, len(test.x), repeats, name)
+            trained, held = np.split(group_rows(parts, columns, rounding)[1], [-len(test.x)])
+        if _are_the_same(trained, held):
+            raise same_rows(name)
+        if repeats == "auto" and _is_mostly_among(held, trained):
+            raise _shared_rows(trained, held, name)
+    # A test on every point of a small grid holds the training rows too, and rightly so.
+    is_superset = repeats == "auto" and _is_mostly_among(trained, held)
+    if is_superset and Stack(parts, columns).copies() is not None:
+        raise _shared_rows(trained, held, name)
 
 
-def _check_groups(groups: np.ndarray, num_held: int, repeats: str, name: str) -> None:
-    trained, held = np.split(groups, [-num_held])
-    counts = np.bincount(trained, minlength=groups.max() + 1)
-    held_counts = np.bincount(held, minlength=len(counts))
-    is_same_set = np.array_equal(counts, held_counts) and len(counts) > FEW_DISTINCT
-    if is_same_set or (np.array_equal(trained, held) and len(counts) > 1):
-        raise same_rows(name)
-    if repeats == "independent":
-        return
-    # A new row meets a training row about as often as a training row meets another.
-    num_twins = counts[counts > 1].sum()
-    by_chance = len(held) * (num_twins + 1) / len(trained)
-    num_shared = int((counts[held] > 0).sum())
-    is_most = 2 * num_shared > len(held) or 2 * (held_counts[trained] > 0).sum() > len(trained)
-    if is_most and num_shared > _MATCHES_FACTOR * by_chance + 1:
-        raise ValueError(
-            f"{num_shared:,} of the {len(held):,} rows in {name} are training rows, so they are "
-            "not held out, and their loss would flatter the classifier. Pass rows that played no "
-            'part in training. If they are new draws that coincide, pass repeats="independent".'
-        )
+def _are_the_same(trained: np.ndarray, held: np.ndarray) -> bool:
+    """Of two sets of rows, each given by the numbers that equal rows share."""
+    if len(trained) != len(held) or trained.max() == 0:
+        return False
+    in_any_order = np.array_equal(np.bincount(trained), np.bincount(held))
+    return np.array_equal(trained, held) or (in_any_order and trained.max() >= FEW_DISTINCT)
+
+
+def _is_mostly_among(rows: np.ndarray, others: np.ndarray) -> bool:
+    """Beyond chance: a new row meets one of the others about as often as they meet each other."""
+    counts = np.bincount(others, minlength=rows.max() + 1)
+    by_chance = len(rows) * (counts[counts > 1].sum() + 1) / len(others)
+    num_shared = (counts[rows] > 0).sum()
+    return bool(num_shared > max(len(rows) / 2, _MATCHES_FACTOR * by_chance + 1))
+
+
+def _shared_rows(trained: np.ndarray, held: np.ndarray, name: str) -> ValueError:
+    return ValueError(
+        f"{np.isin(held, trained).sum():,} of the {len(held):,} rows in {name} are training rows, "
+        "so they are not held out, and their loss would flatter the classifier. Pass rows that "
+        "played no part in training. If they are new draws that coincide, pass "
+        'repeats="independent".'
+    )
 
 
 def same_rows(name: str) -> ValueError:

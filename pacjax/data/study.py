@@ -119,7 +119,7 @@ class Study:
         if (columns := self.features.columns_read) is None:
             return
         x, labels, index = (np.concatenate(arrays) for arrays in zip(*self.training, strict=True))
-        names = [self.features.names[place] for place in columns]
+        names = np.array(self.features.names, object)[columns].tolist()
         _check_leaks(Rows(x[:, columns], labels, index), names, options)
 
     def for_scores(self, score_shape: tuple[int, ...], has_loss: bool) -> "Study":

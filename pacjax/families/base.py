@@ -35,8 +35,8 @@ class Classifiers(Protocol):
     ) -> Evaluation:
         """Losses on ``rows``, or ``among`` these places. ``trained`` rows are the certified."""
 
-    def check_indices(self, x: np.ndarray, name: RowName) -> None:
-        """Refuse a row that makes the prior look outside one of its tables."""
+    def check_domain(self, x: np.ndarray, name: RowName) -> None:
+        """Refuse a row that indexes outside one of the prior's tables, or that has no variance."""
 
     def vote(self, particles: np.ndarray, shares: np.ndarray, x: np.ndarray) -> np.ndarray:
         """(rows, classes): the share of the ensemble that picks each class.

@@ -158,6 +158,7 @@ class UserKernel(Kernel):
         return noise
 
     def on_one_row(self, params: Params, features: np.ndarray) -> Program | None:
+        params = {name: value for name, (value, _) in self.learnable(params, features).items()}
         with devices.host_float64():
             form = self._form(features)
             if not form.traceable:

@@ -1,5 +1,6 @@
 """A site's law, a table's index and a constant must be what the user's model says they are."""
 
+import functools
 import math
 
 import flax.linen as nn
@@ -156,6 +157,18 @@ def test_a_class_that_would_be_drawn_from_another_law_is_refused(kind):
         frozen(lambda x: x @ numpyro.sample("w", kind(jnp.zeros(2)).to_event(1)), X)
 
 
+@pytest.mark.slow
+def test_a_parameter_out_of_range_is_refused_only_if_it_changes_the_draws():
+    def model_of(law):
+        return lambda x: x[:, 0] * normal("w") + numpyro.sample("b", law(validate_args=False))
+
+    with pytest.raises(ValueError, match="parameter may be out of its range"):
+        frozen(model_of(functools.partial(dist.HalfNormal, -1.0)), X)
+    with pytest.raises(ValueError, match="Delta with a log_density"):
+        frozen(model_of(functools.partial(dist.Delta, 0.0, 3.0)), X)
+    frozen(model_of(functools.partial(dist.Normal, 1.0, 0.0)), X)
+
+
 def embedded(ids):
     net = random_flax_module("net", nn.Embed(6, 1), dist.Normal(), ids[:1])
     return net(ids)[:, 0]
@@ -195,7 +208,7 @@ def test_an_index_outside_its_table_names_the_row(prior):
         frozen(prior, IDS, test=([1, 99], [0, 0]))
     classifiers = frozen(prior, IDS)[0].classifiers
     with pytest.raises(ValueError, match="In row 700"):
-        classifiers.check_indices(np.r_[np.resize(IDS, 700), 99], "row {}".format)
+        classifiers.check_domain(np.r_[np.resize(IDS, 700), 99], "row {}".format)
 
 
 def test_every_way_to_predict_checks_its_indices(tmp_path):
@@ -233,16 +246,21 @@ def logarithmic(x):
     return jnp.log(x[:, 0]) * normal("w")
 
 
-def test_a_row_with_only_nan_scores_is_named():
+@pytest.mark.parametrize(
+    "prior",
+    [logarithmic, priors.gp(lambda a, b: np.log(a) @ np.log(b).T, noise=1e-6)],
+    ids=["model", "kernel"],
+)
+def test_a_row_with_only_nan_scores_is_named(prior):
     x = POSITIVE[:20]
     outside = np.where(np.arange(20)[:, None] == 7, -1, x)
-    with pytest.raises(ValueError, match=r"\(NaN\) for row 7 of x"):
-        frozen(logarithmic, outside)
-    with pytest.raises(ValueError, match=r"\(NaN\) for row 7 of the held-out rows"):
-        frozen(logarithmic, x + 1, test=(outside, np.ones(20)))
-    result = pacjax.analyze(logarithmic, x, x[:, 0] > 1, **QUICK)
+    with pytest.raises(ValueError, match=r"non-finite .* for row 7 of x"):
+        frozen(prior, outside)
+    with pytest.raises(ValueError, match=r"non-finite .* for row 7 of the held-out rows"):
+        frozen(prior, x + 1, test=(outside, np.ones(20)))
+    result = pacjax.analyze(prior, x, x[:, 0] > 1, **QUICK)
     for predict in (result.predict, result.predict_proba, result.single().predict):
-        with pytest.raises(ValueError, match=r"\(NaN\) for row 7 of x"):
+        with pytest.raises(ValueError, match=r"non-finite .* for row 7 of x"):
             predict(outside)
 
 

@@ -99,7 +99,7 @@ class ModelClassifiers:
         """What the hypotheses take for these particles."""
         return particles if self.recall is None else self.recall(particles)
 
-    def check_indices(self, x: np.ndarray, name: RowName) -> None:
+    def check_domain(self, x: np.ndarray, name: RowName) -> None:
         model, x = self.hypotheses, self.inputs(x)
         program = model.any_row if model.any_row and x.dtype.kind == "f" else model.score_row
         if not has_lookups(program):

@@ -76,6 +76,21 @@ def _check_gives_classes(compiled: Compiled, x: np.ndarray) -> None:
         ModelGuard(compiled.call, LossGuard(None, None)).check_one_trial(x)
 
 
+def _check_own_model(
+    guard: ModelGuard, classifiers: ModelClassifiers, x: np.ndarray, study: Study
+) -> None:
+    """The plainer causes come first, since the guard would see them only as other scores."""
+    check_blind_to_rows(guard.call, classifiers, x)
+    for rows, name in study.named_parts():
+        classifiers.check_domain(rows.x, name)
+    guard.check_prior(classifiers, study.rows)
+    guard.check_laws(classifiers, x)
+    for rows, name in study.named_parts():
+        check_has_scores(classifiers, rows.x, name)
+    model = classifiers.hypotheses
+    check_constants(jax.tree.leaves((model.score_row.constants, model.params)), study.rows, "model")
+
+
 @dataclasses.dataclass(frozen=True)
 class ModelFamily:
     kind: ClassVar[str] = "model"
@@ -111,17 +126,9 @@ class ModelFamily:
         guard = ModelGuard(call, LossGuard.of(options.loss, hypotheses.score_shape, study))
         classifiers = ModelClassifiers(hypotheses, guard.losses.loss)
         if not ready:
-            check_blind_to_rows(call, classifiers, x)
-            for rows, name in study.named_parts():
-                classifiers.check_indices(rows.x, name)
-        if options.loss is not None or not ready:
+            _check_own_model(guard, classifiers, x, study)
+        elif options.loss is not None:
             guard.check_prior(classifiers, study.rows)
-        if not ready:
-            guard.check_laws(classifiers, x)
-            for rows, name in study.named_parts():
-                check_has_scores(classifiers, rows.x, name)
-            constants = jax.tree.leaves((hypotheses.score_row.constants, hypotheses.params))
-            check_constants(constants, study.rows, "model")
         try:
             derived = freeze_derived(call, hypotheses, x) if compiled.has_derived else None
         except (jax.errors.UnexpectedTracerError, jax.errors.JAXTypeError, ValueError):

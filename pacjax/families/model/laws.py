@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from jax.typing import ArrayLike
+from numpyro.distributions import constraints
 
 from pacjax.families.model.calling import Call
 from pacjax.families.model.classifiers import ModelClassifiers
@@ -94,9 +96,26 @@ def check_law(name: str, law: Any, is_first_draw: bool) -> None:
     for part in parts:
         if isinstance(part, dist.CategoricalProbs):
             _check_chances(name, np.asarray(part.probs, np.float64))
-    # The tests hold pacjax's rules to NumPyro's own classes, but cannot know a user's.
-    if is_first_draw and not all(type(p).__module__.startswith("numpyro.") for p in parts):
+        if isinstance(part, dist.Delta) and np.any(part.log_density):
+            raise ValueError(
+                f"The site {name!r} is a Delta with a log_density, so the prior's total mass is "
+                "not 1 and no bound would hold. Leave that argument out."
+            )
+    if is_first_draw and not all(map(_is_usual, parts)):
         _check_sampler(name, law)
+
+
+def _is_usual(law: Any) -> bool:
+    """Whether it is NumPyro's own, with valid parameters. Only for those are our rules tested."""
+    if not type(law).__module__.startswith("numpyro.") or "sample" in vars(law):
+        return False
+    for name, rule in law.arg_constraints.items():
+        is_checked = isinstance(vars(law).get(name), ArrayLike) and not constraints.is_dependent(
+            rule
+        )
+        if is_checked and not np.all(rule(np.asarray(vars(law)[name]))):
+            return False
+    return True
 
 
 def _check_chances(name: str, probs: np.ndarray) -> None:
@@ -131,7 +150,8 @@ def _check_sampler(name: str, law: Any) -> None:
         tests = stats.ks_2samp(_statistics(ours), _statistics(own), method="asymp", axis=1)
     if (tests.pvalue < _FALSE_ALARM).any():
         raise ValueError(
-            f"The site {name!r} has a distribution whose own sampler gives other draws than its "
-            "icdf or the class that it inherits from, or ties the elements of a batch together. "
-            "Make them agree, or write it as a TransformedDistribution."
+            f"The site {name!r} has a distribution whose own sampler gives other draws than pacjax "
+            "would. A parameter may be out of its range; or the sampler may disagree with its "
+            "icdf, or tie the elements of a batch together. Mend that, or write the law as a "
+            "TransformedDistribution."
         )

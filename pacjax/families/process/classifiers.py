@@ -112,8 +112,9 @@ class ProcessClassifiers:
         if self._watch is not None:
             self._watch()
 
-    def check_indices(self, x: np.ndarray, name: RowName) -> None:
-        self.process.check_indices(x, name)
+    def check_domain(self, x: np.ndarray, name: RowName) -> None:
+        self.check_unchanged()
+        self.process.check_domain(x, name)
 
     def _factor(self, points: Points, pivots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """On another machine the very last pivots, at the level of rounding, may vanish."""

@@ -43,7 +43,7 @@ def _check_kernel(prior: GaussianProcess, study: Study) -> None:
     if not prior.kernel.trusted:
         process = Process(prior, study.rows.x)
         for rows, name in study.named_parts():
-            process.check_indices(rows.x, name)
+            process.check_domain(rows.x, name)
         constants += process.variance.constants if process.variance else []
     check_constants(constants, study.rows, "kernel")
 

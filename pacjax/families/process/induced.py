@@ -165,8 +165,9 @@ class InducedClassifiers:
             if watch is not None:
                 watch()
 
-    def check_indices(self, x: np.ndarray, name: RowName) -> None:
-        self.inducing.process.check_indices(x, name)
+    def check_domain(self, x: np.ndarray, name: RowName) -> None:
+        self.check_unchanged()
+        self.inducing.process.check_domain(x, name)
 
     def _each(self, particles: np.ndarray, x: np.ndarray, use: Callable[..., Any]) -> list[Any]:
         """For each chunk of rows, a list of ``use(rows, group, scores, sd)`` over the particles."""

@@ -18,6 +18,10 @@ from pacjax.tracing.program import if_it_runs
 
 # Rows: that show the kernel its input; whose variances take one call; that one thread fills.
 _NUM_EXAMPLES, _DIAGONAL_TILE, _STRIPE = 32, 128, 512
+_LOOK_FOR = (
+    "Look for an overflow, a division by zero, or the logarithm or square root of a negative "
+    "number; rescale the rows if they are huge."
+)
 
 
 class Points(NamedTuple):
@@ -80,14 +84,22 @@ class Process:
             return features
         return as_traced(features, self._example.dtype, "kernel", "x")
 
-    def check_indices(self, x: np.ndarray, name: RowName) -> None:
-        if self.variance is None:
+    def check_domain(self, x: np.ndarray, name: RowName) -> None:
+        """Of a user's kernel: refuse a row at which it is not defined."""
+        if self.prior.kernel.trusted:
             return
-        features = self.features(x).astype(self._example.dtype)
-        with devices.host_float64():
-            row = first_outside(self.variance, (), features)
-        if row is not None:
-            raise outside_error(name(row), "kernel")
+        features = self.features(x)
+        if self.variance is not None:
+            with devices.host_float64():
+                row = first_outside(self.variance, (), features.astype(self._example.dtype))
+            if row is not None:
+                raise outside_error(name(row), "kernel")
+        for span in spans(len(x), _DIAGONAL_TILE):
+            with np.errstate(all="ignore"):
+                is_finite = np.isfinite(np.diag(self._any_tile(features[span], features[span])))
+            if not is_finite.all():
+                row = span.start + int(is_finite.argmin())
+                raise ValueError(f"The kernel gave non-finite values for {name(row)}. {_LOOK_FOR}")
 
     def _checked(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore", invalid="ignore"):
@@ -95,8 +107,7 @@ class Process:
         if not np.isfinite(values).all():
             raise ValueError(
                 f"The kernel gave {np.sum(~np.isfinite(values))} non-finite values (NaN or inf) in "
-                f"{values.size}. Look for an overflow, a division by zero or the square root of a "
-                "rounded negative number; rescale the rows if they are huge."
+                f"{values.size}. {_LOOK_FOR}"
             )
         return values
 
