@@ -40,13 +40,25 @@ def _is_on_purpose(equation: Any, function: str | None) -> bool:
     return has_own_fill or (is_clipped and function in _TAKES)
 
 
-def _wraps_around(equation: Any, sources: dict[Any, Any]) -> bool:
+def _is_where(equation: Any) -> bool:
+    return equation.params.get("name") == "_where"
+
+
+def _choices(equation: Any, operands: Sequence[Any]) -> tuple[Any, Any]:
+    """Of a selection: its operand for a false condition, and that for a true one."""
+    return (operands[2], operands[1]) if _is_where(equation) else (operands[1], operands[2])
+
+
+def _wraps_around(equation: Any, sources: dict[Any, Any], function: str | None) -> bool:
     """Whether it is the step of JAX's indexing that adds a table's length to a negative index."""
-    if equation.primitive.name != "select_n" or len(equation.invars) != 3:
+    # JAX 0.10's take does it by jnp.where. Anywhere else that is the user's own choice.
+    selects = equation.primitive.name == "select_n" or (_is_where(equation) and function in _TAKES)
+    if not selects or len(equation.invars) != 3:
         return False
     if any(map(internals.is_literal, equation.invars)):
         return False
-    is_negative, index, wrapped = equation.invars
+    is_negative = equation.invars[0]
+    index, wrapped = _choices(equation, equation.invars)
     test, total = sources.get(is_negative), sources.get(wrapped)
     return (
         test is not None
@@ -63,7 +75,7 @@ def _indices_of(equation: Any, sources: dict[Any, Any], function: str | None) ->
         return [] if _is_on_purpose(equation, function) else [equation.invars[1]]
     if name == "dynamic_slice":
         return list(equation.invars[1:])
-    return [equation.invars[1]] if _wraps_around(equation, sources) else []
+    return [equation.invars[1]] if _wraps_around(equation, sources, function) else []
 
 
 def _mark(
@@ -165,10 +177,11 @@ class _Checking(Replay):
 
     def _look_up(self, equation: Any, operands: list[Any], plainly: Callable[[], Any]) -> list[Any]:
         name = equation.primitive.name
+        if name == "select_n" or _is_where(equation):
+            # The index stays negative, for the lookup that follows to see.
+            return [_choices(equation, operands)[0], False]
         if name in _FOLLOWED:
             return self.open(equation, *operands)
-        if name == "select_n":  # the index stays negative, for the lookup that follows to see
-            return [operands[1], False]
         (found,), is_outside = plainly(), _is_outside(equation, operands)
         reads_floats = not name.startswith("scatter") and jnp.issubdtype(found.dtype, jnp.floating)
         if self._shift is None or not reads_floats:
