@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from pacjax import bounds, luckiness, priors
+    from pacjax import bounds, losses, luckiness, priors
     from pacjax._orthant import orthant
     from pacjax.analysis import analyze
     from pacjax.comparison import Comparison, compare
@@ -31,6 +31,7 @@ __all__ = [
     "compare",
     "learning_curve",
     "load",
+    "losses",
     "luckiness",
     "orthant",
     "priors",

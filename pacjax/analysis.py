@@ -10,13 +10,16 @@ from typing import Any
 import numpy as np
 
 from pacjax import devices
-from pacjax.certificate.baselines import COMMONEST, Baselines, commonest_error, error_bound
-from pacjax.certificate.certify import Origin, spend, vote_errors
+from pacjax.bounds.checks import mean_bound
+from pacjax.certificate.baselines import Baselines, error_bound, simple_baselines
+from pacjax.certificate.certify import Origin, as_tuned, spend
+from pacjax.certificate.held_out import vote_errors
 from pacjax.certificate.making import Making, check_alone
-from pacjax.data.arrays import as_working, contradiction, fingerprint
+from pacjax.certificate.record import Draws
+from pacjax.data.arrays import Rows, as_working, contradiction, fingerprint
 from pacjax.data.options import Options, clock_for
 from pacjax.data.randomness import BASELINE, generator, resample
-from pacjax.data.study import Study, make_study
+from pacjax.data.study import Study, make_study, no_class_for
 from pacjax.engines import choice, driver
 from pacjax.engines.contract import Problem
 from pacjax.errors import RETRY, NoAgreementError
@@ -43,6 +46,7 @@ def analyze(
     delta: float = 0.05,
     tolerance: float | str = "auto",
     loss: Callable[..., Any] | None = None,
+    class_weight: str | None = None,
     classes: Any = None,
     method: str = "auto",
     prior_fraction: float = 0.0,
@@ -68,6 +72,9 @@ def analyze(
         tolerance: The training loss to allow: 0 for the version space, a share, ``"best"`` for
             the tightest target, or ``"auto"`` for the version space if it is within reach.
         loss: ``loss(scores, y)``, with one value in [0, 1] per row. By default, errors.
+            `pacjax.losses` has some for regression.
+        class_weight: ``"balanced"`` fits and certifies the mean of the classes' errors, in which
+            a rare class counts as much as a common one. Every loss in the result is then that.
         classes: The labels in the order of the scores. By default they are sorted, or for an
             ordered Categorical in its own order.
         method: ``"smc"``, ``"gp"``, ``"variational"``, or ``"auto"`` to go by forecasts of
@@ -97,6 +104,7 @@ def analyze(
         delta=delta,
         tolerance=tolerance,
         loss=loss,
+        class_weight=class_weight,
         method=method,
         prior_fraction=prior_fraction,
         optimizer=optimizer,
@@ -138,7 +146,7 @@ def analyze_study(prior: Any, study: Study, options: Options) -> Result:
         # A copy, which holds nothing that an engine fits to the rows or caches on them.
         unfitted = family.for_rows(study.rows)
         baselines = Baselines(
-            {COMMONEST: commonest_error(study.rows) if options.loss is None else None},
+            simple_baselines(study.rows, family.loss, options.is_balanced),
             functools.partial(_holdout_bound, unfitted, study, options, dtype),
         )
         result = _analyzed(family, lineup, study, options, prior_bound, baselines)
@@ -149,6 +157,8 @@ def _frozen(prior: Any, given: Study, options: Options) -> tuple[Family, Study]:
     """The prior as a family, and the rows as it reads them."""
     family, study = family_of(prior).of(prior, given, options)
     study.check_inputs_by_name(options)
+    if options.is_balanced and study.unknown_label is not None:
+        raise no_class_for(study.unknown_label)
     if study.rows is not given.rows or study.features is not given.features:
         study = study.screened(options)
     if not devices.is_alone():
@@ -160,7 +170,23 @@ def _frozen(prior: Any, given: Study, options: Options) -> tuple[Family, Study]:
 def _prior_bound(family: Family, study: Study, options: Options) -> float:
     distinct = study.distinct.certified
     samples = [study.rows] if distinct is None else [study.rows, study.rows.take(distinct)]
-    return max(family.prior_bound(s, options.own_delta) if len(s.x) else 1.0 for s in samples)
+
+    def on(rows: Rows) -> float:
+        strata = _strata(rows, study, options)
+        delta = options.own_delta / len(strata)
+        return mean_bound(
+            [family.prior_bound(rows.take(own), delta) if own.any() else 1.0 for own in strata]
+        )
+
+    return max(map(on, samples))
+
+
+def _strata(rows: Rows, study: Study, options: Options) -> list[np.ndarray]:
+    """Masks of the rows that are bounded by themselves: all at once, or if balanced by class."""
+    if not options.is_balanced:
+        return [np.ones(len(rows.index), bool)]
+    assert study.classes is not None
+    return [rows.index == place for place in range(len(study.classes))]
 
 
 def _holdout_bound(family: Family, study: Study, options: Options, dtype: Any) -> float | None:
@@ -181,7 +207,12 @@ def _holdout_bound(family: Family, study: Study, options: Options, dtype: Any) -
     if options.loss is not None:
         return found.test_bound or 1.0
     wrong = vote_errors(found._predictor, found._draws.particles, found._draws.counts, test)
-    return error_bound(wrong, study.distinct.test, options.own_delta)
+    is_distinct = np.ones(len(wrong), bool)
+    if study.distinct.test is not None:
+        is_distinct = np.isin(np.arange(len(wrong)), study.distinct.test)
+    strata = _strata(test, study, options)
+    delta = options.own_delta / len(strata)
+    return mean_bound([error_bound(wrong[own], is_distinct[own], delta) for own in strata])
 
 
 def _analyzed(
@@ -192,14 +223,20 @@ def _analyzed(
     prior_bound: float | None,
     baselines: Baselines,
 ) -> Result:
-    problem, soft_only = Problem(family, study.rows, options), lineup.engines[0].soft_only
+    problem = Problem(family, study.rows, options, study.copies)
+    soft_only = lineup.engines[0].soft_only
     events = spend(options, len(study.rows.x), soft_only)
+    tuned = as_tuned(events, study, options)
     facts = {"device": devices.describe(), "fingerprint": fingerprint(study.rows)}
     # Even a pilot that fails has told the user something about the sample.
     with _stating_the_cost_of_a_retry(NoAgreementError), contextlib.ExitStack() as counted:
-        limit, warnings = (None, ()) if soft_only else _first_limit(family, study, options)
+        limit: driver.Aim = None
+        warnings: tuple[str, ...] = ()
+        if not soft_only:
+            asked = options.limit(tuned.maurer.num_rows)
+            limit, warnings = _first_limit(family, study, options, asked)
         warnings += tuple(study.warnings())
-        for plan in driver.plans(lineup, problem, events, limit):
+        for plan in driver.plans(lineup, problem, tuned, limit):
             # Running out of time is free of cost only until some run has counted.
             counted.enter_context(_stating_the_cost_of_a_retry(OutOfTimeError))
             origin = Origin(plan, plan.family or family, study, options, events, prior_bound)
@@ -225,23 +262,32 @@ def _stating_the_cost_of_a_retry(kind: type[Exception]) -> Iterator[None]:
 
 
 def _certified(making: Making, baselines: Baselines) -> Result | None:
-    plan, family, study, options, *_ = making.origin
+    plan, options = making.origin.plan, making.origin.options
     for _ in range(_MAX_BATCHES):
         making, found = making.extended(plan.num_runs, options.progress, options.clock)
         if found:
             result = result_of(making, found, baselines)
             draws = result._draws
             picks = np.resize(np.unique(resample(draws.counts, NUM_CHECKED)), NUM_CHECKED)
-            family.check(draws.particles[picks], draws.stats["train_loss"][picks], study.rows)
+            _guard(making.origin, draws, picks)
             return result
     return None
 
 
+def _guard(origin: Origin, draws: Draws, picks: np.ndarray) -> None:
+    """Those draws' training losses, as the certificate used them, against the user's own code."""
+    rows = origin.study.rows
+    losses = draws.stats["train_loss"][picks]
+    if draws.class_sizes is not None and draws.class_losses is not None:
+        losses = draws.class_losses[0][picks] @ draws.class_sizes[0] / len(rows.x)
+    origin.family.check(draws.particles[picks], losses, rows)
+
+
 def _first_limit(
-    family: Family, study: Study, options: Options
+    family: Family, study: Study, options: Options, limit: float | str
 ) -> tuple[driver.Aim, tuple[str, ...]]:
     """What to ask for, and what to say, given rows that no hypothesis can tell apart."""
-    rows, limit = study.rows, options.limit(len(study.rows.x))
+    rows = study.rows
     if limit not in (0, "auto", "best") or options.loss or family.dtype is None:
         return limit, ()
     if (pair := contradiction(as_working(rows.x, family.dtype), rows.index)) is None:

@@ -1,23 +1,31 @@
 """The same data under several priors, with δ divided among them."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from pacjax.analysis import study_for
+from pacjax.bounds.checks import count
+from pacjax.data.columns import listed
 from pacjax.data.options import Options, clock_for
 from pacjax.data.study import Study
-from pacjax.report import html, plots, text
+from pacjax.errors import NO_LEFT_OUT_ROWS
+from pacjax.report import html, study_plots, tables
 from pacjax.result import Result
 from pacjax.storage import comparisons, netcdf
 from pacjax.storage.files import PathLike
 from pacjax.sweeps.checkpoint import Checkpoint
-from pacjax.sweeps.running import INTERRUPTED, analyze_each, ranked, tabulate
+from pacjax.sweeps.differences import Difference, Pairing
+from pacjax.sweeps.running import INTERRUPTED, analyze_each, loss_name, ranked, tabulate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_DIFFERENCES = ["bound", "bound_se", "kl", "kl_se", "loss", "loss_se"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -46,15 +54,51 @@ class Comparison:
         stopped = (result._interrupted for result in self.results.values())
         return any(stopped) or bool((self.table["error"] == INTERRUPTED).any())
 
-    def _words(self) -> tuple[str, pd.DataFrame, list[str]]:
+    def difference(self, a: Any, b: Any) -> Difference:
+        """Prior ``a`` less prior ``b``, with errors that say whether another sample would agree.
+
+        Args:
+            a: A prior's name.
+            b: Another's.
+
+        Returns:
+            ``bound``, ``kl`` and the estimated ``loss``, each with its standard error as ``_se``;
+            ``is_tied``; and ``by_row``, which shows the rows that made the difference.
+
+        Raises:
+            KeyError: One of them has no result.
+            ValueError: One of them was loaded from a file that holds no left-out rows.
+        """
+        for name in (a, b):
+            if name not in self.results:
+                raise KeyError(f"{name!r} has no result. These have: {listed(self.results)}.")
+            if self.results[name].by_row is None:
+                raise ValueError(NO_LEFT_OUT_ROWS.format(f"The result of {name!r}"))
+        found = Pairing({name: self.results[name] for name in (a, b)}).difference(a, b)
+        assert found is not None
+        return found
+
+    @functools.cached_property
+    def _pairing(self) -> Pairing:
+        return Pairing(self.results)
+
+    def _differences(self) -> pd.DataFrame:
+        """Of each result from the best; NaN where there are no left-out rows."""
+        each = [self._pairing.difference(name, self.table.index[0]) for name in self.results]
+        rows = [[getattr(own, name, math.nan) for name in _DIFFERENCES] for own in each]
+        return pd.DataFrame(rows, comparisons.prior_index(self.results), _DIFFERENCES)
+
+    def _parts(self) -> tables.Parts:
         kinds = [result._draws.kind for result in self.results.values()]
-        return text.comparison_parts(self.table, self.results, self.delta, kinds)
+        parts = tables.parts(self.table, self.results, self.delta, kinds)
+        ties = [self._pairing.tied_with(name) for name in self.results]
+        return tables.with_differences(parts, self.table, self._differences(), ties)
 
     def __repr__(self) -> str:
-        return text.comparison_report(*self._words())
+        return tables.report(self._parts())
 
     def _repr_html_(self) -> str:
-        return html.comparison_report(*self._words())
+        return html.comparison_report(self._parts())
 
     def save(self, path: PathLike, *, rows: bool = True, force: bool = False) -> None:
         """Write the table and every result to one file, which `pacjax.load` reads.
@@ -66,8 +110,12 @@ class Comparison:
         netcdf.write(path, comparisons.encode(saved), force)
 
     def plot(self, *, ax: "Axes | None" = None) -> "Axes":
-        """Each prior's certificate beside its held-out loss, tightest first."""
-        return plots.comparison(self.table, self.delta, ax)
+        """Each prior's certificate, with its estimated and held-out losses.
+
+        If the names are three or more numbers, they are drawn against those. Names such as
+        ``("rbf", 0.5)`` give a line for each label. Any others give bars, tightest first.
+        """
+        return study_plots.comparison(self.table, self.delta, loss_name(self.results), ax)
 
 
 def compare(
@@ -79,6 +127,7 @@ def compare(
     delta: float = 0.05,
     tolerance: float | str = "auto",
     loss: Callable[..., Any] | None = None,
+    class_weight: str | None = None,
     classes: Any = None,
     method: str = "auto",
     prior_fraction: float = 0.0,
@@ -90,21 +139,28 @@ def compare(
     repeats: str = "auto",
     allow_target_in_x: bool = False,
     checkpoint: PathLike | None = None,
+    reserve: int | None = None,
 ) -> Comparison:
     """`analyze` under each of ``priors``, a dict by name, on one split and with δ divided.
 
-    The options are those of `analyze`. Bad data raises; a prior that fails only leaves a row that
-    says why. Each prior gets an equal share of what is left of ``max_seconds``. Ctrl-C keeps the
-    priors that are done.
+    The options are those of `analyze`, except that ``tolerance="auto"`` gives each prior the target
+    that certifies it best, with no favour for the version space. Bad data raises; a prior that
+    fails only leaves a row that says why. Each prior gets an equal share of what is left of
+    ``max_seconds``. Ctrl-C keeps the priors that are done.
 
     ``checkpoint`` names a file that is written after each prior. The same call again takes the
     finished ones from it; one with other data, options or priors is refused, as is one that swaps a
     prior that failed.
+
+    ``reserve`` divides δ by that number in place of ``len(priors)``. Later calls with the same
+    checkpoint may then add priors, up to that many in all. The list that they come from must be
+    made without these rows, or their results: δ pays for a list, and not for one that adapts.
     """
     options = Options(
         delta=delta,
         tolerance=tolerance,
         loss=loss,
+        class_weight=class_weight,
         method=method,
         prior_fraction=prior_fraction,
         optimizer=optimizer,
@@ -115,21 +171,33 @@ def compare(
         allow_target_in_x=allow_target_in_x,
         clock=clock_for(max_seconds),
     )
-    return compare_study(priors, study_for(x, y, test, classes, options), options, checkpoint)
+    study = study_for(x, y, test, classes, options)
+    return compare_study(priors, study, options, checkpoint, reserve)
 
 
 def compare_study(
-    priors: Mapping[Any, Any], study: Study, options: Options, checkpoint: PathLike | None = None
+    priors: Mapping[Any, Any],
+    study: Study,
+    options: Options,
+    checkpoint: PathLike | None = None,
+    reserve: int | None = None,
 ) -> Comparison:
     if not isinstance(priors, Mapping) or not priors:
         raise ValueError(
             'priors must be a dict with at least one entry, such as {"linear": priors.linear()}.'
         )
+    if reserve is not None:
+        reserve = count("reserve", reserve)
+        if reserve < len(priors):
+            raise ValueError(
+                f"reserve={reserve} pays for {reserve} priors in all, but there are {len(priors)}. "
+                "A study cannot outgrow its reserve: start another, and divide delta between them."
+            )
     jobs = {name: (prior, lambda: study) for name, prior in priors.items()}
     if checkpoint is None:
-        results, failed = analyze_each(jobs, options)
+        results, failed = analyze_each(jobs, options, reserve=reserve)
     else:
-        kept = Checkpoint(checkpoint, priors, study, options)
-        results, failed = analyze_each(jobs, options, kept.resume(), kept.keep)
+        kept = Checkpoint(checkpoint, priors, study, options, reserve)
+        results, failed = analyze_each(jobs, options, kept.resume(), kept.keep, reserve)
     results = ranked({name: results[name] for name in priors if name in results})
     return Comparison(tabulate(results, failed), results, options.delta)

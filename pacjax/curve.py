@@ -1,9 +1,9 @@
-"""One prior on more and more of the rows, with δ divided among the sizes."""
+"""Priors on more and more of the rows, with δ divided among the sizes."""
 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,9 +16,10 @@ from pacjax.data.options import Options, clock_for
 from pacjax.data.randomness import CURVE, generator
 from pacjax.data.study import make_study
 from pacjax.families.table import family_of
-from pacjax.report import html, plots, text
+from pacjax.report import html, study_plots, tables
 from pacjax.result import Result
-from pacjax.sweeps.running import analyze_each, tabulate
+from pacjax.storage.comparisons import prior_index
+from pacjax.sweeps.running import analyze_each, loss_name, tabulate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -32,27 +33,36 @@ class LearningCurve:
     """Certificates that all hold together with probability 1 − ``delta``.
 
     Attributes:
-        table: One row per size, smallest first. One that failed has its ``error``.
-        results: The results of the others, by size.
+        table: One row per size, smallest first. One that failed has its ``error``. For a dict of
+            priors it is indexed by name and size.
+        results: The results of the others, by size; for a dict, by ``(name, size)``.
     """
 
     table: pd.DataFrame
-    results: dict[int, Result]
+    results: dict[Any, Result]
     delta: float
 
-    def _words(self) -> tuple[str, pd.DataFrame, list[str]]:
+    def _parts(self) -> tables.Parts:
         kinds = [result._draws.kind for result in self.results.values()]
-        return text.comparison_parts(self.table, self.results, self.delta, kinds, "numbers of rows")
+        what = "numbers of rows" if self.table.index.nlevels == 1 else "priors and numbers of rows"
+        return tables.parts(self.table, self.results, self.delta, kinds, what)
 
     def __repr__(self) -> str:
-        return text.comparison_report(*self._words())
+        return tables.report(self._parts())
 
     def _repr_html_(self) -> str:
-        return html.comparison_report(*self._words())
+        return html.comparison_report(self._parts())
 
     def plot(self, *, ax: "Axes | None" = None) -> "Axes":
-        """The certificate against the rows, with the losses and the commonest class's error."""
-        return plots.curve(self.table, self.delta, ax)
+        """Each prior's certificate against the rows, with its estimated and held-out losses."""
+        each: dict[Any, pd.DataFrame] = {None: self.table}
+        if self.table.index.nlevels > 1:
+            names = self.table.index.get_level_values(0)
+            each = {
+                name: self.table[[own == name for own in names]].droplevel(0)
+                for name in dict.fromkeys(names)
+            }
+        return study_plots.curves(each, self.delta, loss_name(self.results), ax)
 
 
 def _checked_sizes(sizes: Iterable[int] | None, num_rows: int) -> list[int]:
@@ -72,24 +82,44 @@ def learning_curve(
 ) -> LearningCurve:
     """`analyze` on random subsets of the rows, each inside the next, with δ divided among them.
 
-    ``sizes`` count all of a subset's rows, any that get set aside included. By default they halve
-    from the whole, up to four times. The other options are those of `analyze`.
+    Args:
+        prior: As for `analyze`; or a dict of priors by name, which all get the same subsets. δ is
+            then divided among every prior and size.
+        x: As for `analyze`.
+        y: As for `analyze`.
+        sizes: Numbers of rows, any that get set aside included. By default they halve from the
+            whole, up to four times.
+        **options: Those of `compare`, but for ``checkpoint`` and ``reserve``.
     """
     known = list(inspect.signature(analyze).parameters)[3:]
     if unknown := [name for name in options if name not in known]:
         raise TypeError(
             f"learning_curve has no option {unknown[0]!r}. It takes {', '.join(known)}."
         )
-    family_of(prior)
+    is_named = isinstance(prior, Mapping)
+    priors = prior if is_named else {None: prior}
+    if not priors:
+        raise ValueError("The dict of priors is empty. Give it at least one, by name.")
+    for each in priors.values():
+        family_of(each)
     test, classes = options.pop("test", None), options.pop("classes", None)
     checked = Options(clock=clock_for(options.pop("max_seconds", None)), **options)
     study_for(x, y, test, classes, checked)  # so that bad data raises before any work
     order = generator(checked.seed, CURVE).permutation(len(check_labels(y)))
     subsets = {size: np.sort(order[:size]) for size in _checked_sizes(sizes, len(order))}
     given = x, y, test, classes, checked
-    jobs = {n: (prior, functools.partial(make_study, *given, rows)) for n, rows in subsets.items()}
+    jobs = {
+        (name, size) if is_named else size: (each, functools.partial(make_study, *given, rows))
+        for name, each in priors.items()
+        for size, rows in subsets.items()
+    }
     results, failed = analyze_each(jobs, checked)
-    table = tabulate(results, failed).loc[list(jobs)].drop(columns="tied_with")
-    certified = pd.Series({size: result.num_certified for size, result in results.items()})
-    table.insert(0, "num_certified", certified.astype("Int64"))
-    return LearningCurve(table.rename_axis("rows"), results, checked.delta)
+    table = tabulate(results, failed, paired=False)
+    places = {job: place for place, job in enumerate(table.index)}
+    table = table.iloc[[places[job] for job in jobs]]
+    certified = [results[job].num_certified if job in results else None for job in jobs]
+    table.insert(0, "num_certified", pd.array(certified, "Int64"))
+    index = pd.Index(list(subsets), name="rows")
+    if is_named:
+        index = pd.MultiIndex.from_product([prior_index(priors), index])
+    return LearningCurve(table.set_axis(index), results, checked.delta)

@@ -7,6 +7,10 @@ RETRY = (
 )
 CHEAPER = "Cheaper engine"
 """How the warning begins that an exact engine was passed over."""
+NO_LEFT_OUT_ROWS = (
+    "{} holds no left-out rows: it was interrupted, or saved with rows=False or by a release that "
+    "had none. Repeat the analysis with the same settings and seed, which costs no delta."
+)
 
 
 class NoAgreementError(ValueError):

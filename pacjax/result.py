@@ -4,15 +4,18 @@ import copy
 import dataclasses
 import functools
 import time
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from pacjax import devices
+from pacjax.assessment import Assessment, assess, certified_loss
 from pacjax.bounds.checks import count, open_unit
 from pacjax.certificate.baselines import Baselines
 from pacjax.certificate.certify import Certificate, best_particle
+from pacjax.certificate.estimate import lazy_estimate
 from pacjax.certificate.making import Making, check_alone
 from pacjax.certificate.record import Draws, Record
 from pacjax.data import repeats
@@ -22,13 +25,14 @@ from pacjax.data.features import Features
 from pacjax.data.frames import as_pandas
 from pacjax.data.labels import check_labels, encode_labels
 from pacjax.data.options import clock_for
-from pacjax.data.randomness import resample
-from pacjax.data.study import Study
+from pacjax.data.randomness import SCORES, generator, resample
+from pacjax.data.study import Study, labelled
 from pacjax.data.training import Training, announce
+from pacjax.errors import NO_LEFT_OUT_ROWS
 from pacjax.families.base import Annotation, Classifiers, check_answered
-from pacjax.families.table import restore
+from pacjax.families.table import family_of_kind, restore
 from pacjax.progress.clock import OutOfTimeError
-from pacjax.report import diagnostics, html, plots, text, usefulness
+from pacjax.report import diagnostics, html, pictures, plots, text, usefulness
 from pacjax.single import Single
 from pacjax.storage import groups, netcdf, pickling, redaction, saving
 from pacjax.storage.files import PathLike
@@ -37,6 +41,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _NUM_BOUNDARIES, _GRID_SIZE = 24, 100
+# The most scores that are returned at once.
+_MOST_SCORES = 1 << 30
 # Rows that may be copies get a warning from this share of all on, and below it a note.
 _NOTABLE_COPIES = 0.05
 _INTERRUPTED = "Interrupted: this certifies the first {} runs. result.extend() adds more."
@@ -139,9 +145,7 @@ class Result(Record):
 
     def quantile_bound(self, share: float) -> float:
         """A true loss that at most ``share`` of the ensemble exceeds, for every share at once."""
-        draws, share = self._draws, open_unit("share", share)
-        worst = [(event, float(own[draws.counts > 0].max())) for event, own in draws.counted]
-        return max(e.quantile(share, loss, draws.max_log_ratio, self.bound) for e, loss in worst)
+        return self._draws.quantile_bound(open_unit("share", share), self.bound)
 
     def single(self) -> Single:
         """The draw with the least bound of its own. That costs no δ, and no factor of two."""
@@ -171,6 +175,58 @@ class Result(Record):
         if self.classes is None:
             return check_answered(self._predictor.mean_scores(*self._members(x)))
         return self.classes[self.predict_proba(x).argmax(axis=1)]
+
+    def scores(self, x: Any) -> np.ndarray:
+        """Each draw's scores on new rows, in the order of `samples`.
+
+        A Gaussian process's draw fixes it only at some points. Here the rest is drawn too, jointly
+        over each 2,048 rows, and the same call always gives the same numbers.
+
+        Args:
+            x: Rows in the form that was analysed.
+
+        Returns:
+            (draws, rows), or with more than two classes (draws, rows, classes).
+
+        Raises:
+            ValueError: They would be over 2³⁰ numbers.
+        """
+        rows = self._new_rows(x)
+        particles = np.repeat(self._draws.particles, self._draws.counts, axis=0)
+        with devices.turn:
+            size = len(particles) * len(rows) * self._predictor.scores(particles[:1], rows[:1]).size
+            if size > _MOST_SCORES:
+                raise ValueError(
+                    f"The scores of {len(particles):,} draws on {len(rows):,} rows would be "
+                    f"{size:,} numbers. Pass at most {_MOST_SCORES * len(rows) // size:,} rows at "
+                    "a time, or use evaluate or predict_proba, which hold none of them."
+                )
+            # The rows are part of the seed, or call after call would draw the same residuals.
+            rng = generator(self.settings["seed"], SCORES, int(digest(row_keys(rows)), 16))
+            return self._predictor.drawn_scores(particles, rows, rng)
+
+    def evaluate(self, x: Any, y: Any, *, loss: Callable[..., Any] | None = None) -> Assessment:
+        """The ensemble's loss on new rows, with its error and a test-set bound.
+
+        Args:
+            x: Rows in the form that was analysed, which played no part in the analysis.
+            y: Their labels.
+            loss: ``loss(scores, y)`` as in `analyze`. By default, the one that was certified.
+
+        Returns:
+            ``loss``, ``loss_se``, ``bound``, ``draw_losses``, ``class_losses`` and
+            ``prediction_loss``, among others. Print it for a report.
+
+        Raises:
+            ValueError: The rows are the training rows; or the result was loaded, and ``loss`` is
+                needed because it was certified under one of your own.
+        """
+        rows = labelled(self._new_rows(x), y, self.classes, ("x", "y"))
+        distinct = self._training.new_places(rows, self.settings["repeats"])
+        if loss is None:
+            loss = certified_loss(self, self._making and self._making.origin.family.loss)
+        with devices.turn:
+            return assess(self, self._draws, self._predictor, rows, distinct, loss)
 
     @property
     def _interrupted(self) -> bool:
@@ -259,8 +315,44 @@ class Result(Record):
             return redaction.without_spare_rows(saved, self._classifiers)
 
     def plot_losses(self, *, ax: "Axes | None" = None) -> "Axes":
-        """The spread of training and held-out losses over the draws, with the bound marked."""
-        return plots.losses(self, self._draws, ax)
+        """The spread of the losses over the draws, with the estimate and the bound marked.
+
+        If all draws have one training loss and no rows were held out, it is `plot_bound`.
+        """
+        if self._saved is not None:
+            stays_random = family_of_kind(self._saved.state.kind).stays_random
+        else:
+            assert self._making is not None
+            stays_random = self._making.origin.family.stays_random
+        return plots.losses(self, self._draws, stays_random, ax)
+
+    def plot_bound(self, *, ax: "Axes | None" = None) -> "Axes":
+        """The estimate and the certificate together, with the training and held-out losses."""
+        return plots.bound(self, ax)
+
+    def plot_rows(
+        self,
+        x: Any = None,
+        y: Any = None,
+        *,
+        num_rows: int = 15,
+        image_shape: Sequence[int] | None = None,
+        ax: "Axes | None" = None,
+    ) -> "Axes":
+        """The rows with the most ``left_out_nats``: as pictures if they are images, else as bars.
+
+        Args:
+            x: The rows that were analysed. Only pictures need them.
+            y: Their labels, to be shown beside them.
+            num_rows: How many to show.
+            image_shape: (height, width) or (height, width, channels). Rows that have such a shape
+                do not need it, and nor do flat ones that are plainly square images.
+            ax: The axes to draw on; by default, those of a new figure.
+        """
+        if self.by_row is None:
+            raise ValueError(NO_LEFT_OUT_ROWS.format("This result"))
+        costs = pictures.Costs(self.by_row["left_out_nats"], "nats given the other rows")
+        return pictures.costliest(costs, x, y, num_rows, image_shape, ax)
 
     def plot_path(self, *, ax: "Axes | None" = None) -> "Axes":
         """Each run's ln Ẑ on its way from the prior to the target. Runs should end together."""
@@ -332,7 +424,9 @@ def result_of(making: Making, found: Certificate, baselines: Baselines) -> Resul
     warnings, about_copies = _about_copies(study)
     warnings += [*making.warnings, *family.warnings(draws.particles, draws.counts, study)]
     if options.loss is None:
-        warnings += usefulness.check_errors(figures, draws, family.classifiers, study)
+        warnings += usefulness.check_errors(figures, draws, family.classifiers, study, baselines)
+    else:
+        warnings += usefulness.check_loss(figures, baselines)
     if plan.forgone:
         warnings.append(plan.forgone)
     warnings += poor
@@ -341,7 +435,7 @@ def result_of(making: Making, found: Certificate, baselines: Baselines) -> Resul
     timed = (_TIMED.format(options.clock.whole.seconds),) * options.clock.is_set
     return Result(
         **vars(figures),
-        target=text.name_target(plan.target, figures.num_certified, options.loss is not None),
+        target=text.name_target(plan.target, making.origin.num_weighted_rows, options),
         classes=study.classes,
         baselines=baselines,
         diagnostics=table,
@@ -349,6 +443,7 @@ def result_of(making: Making, found: Certificate, baselines: Baselines) -> Resul
         notes=(*study.notes, *about_copies, *plan.notes, *study.class_notes, *timed),
         settings=making.settings,
         seconds=0.0,
+        _estimate=lazy_estimate(making.origin, found, was_interrupted=making.interrupted),
         _draws=draws,
         _features=study.features,
         _classifiers=family.classifiers,

@@ -8,18 +8,14 @@ from typing import Any
 import numpy as np
 
 from pacjax.bounds.checks import open_unit
-from pacjax.certificate.baselines import error_bound
+from pacjax.certificate.baselines import COMMONEST, error_bound
 from pacjax.data.arrays import Rows, check_lengths, evenly_spaced
 from pacjax.data.comparable import comparable
-from pacjax.data.equal_rows import digest, row_keys
 from pacjax.data.labels import check_labels, positions
 from pacjax.data.named import is_named, take_rows
 from pacjax.data.repeats import (
-    FEW_DISTINCT,
-    check_held_out,
     check_repeats,
     distinct_rows,
-    same_rows,
 )
 from pacjax.data.training import Question, listening
 from pacjax.report import text
@@ -54,7 +50,7 @@ class HeldOutBound:
         return self.bound
 
     def __repr__(self) -> str:
-        counts = self.num_errors, self.num_test, self.baselines["commonest_class_error"]
+        counts = self.num_errors, self.num_test, self.baselines[COMMONEST]
         return text.trained_report(self.bound, self.delta, *counts, self.num_distinct)
 
 
@@ -87,15 +83,12 @@ def _new_to(question: Question, labels: np.ndarray, reading: str) -> np.ndarray 
     Returns the places of the rows that count, if some may be copies of training rows.
     """
     training, x = question
-    keys = row_keys(x, training.columns)
-    if digest(keys) == training.digest and len(np.unique(keys)) > FEW_DISTINCT:
-        raise same_rows("x")
     if not training.parts or training.classes is None:
+        training.check_not_all(x)
         return None
     index = positions(labels, training.classes)
-    rows, parts = Rows(x, index, index), [part._replace(y=part.index) for part in training.parts]
-    check_held_out(parts, rows, training.columns, reading, "x")
-    return distinct_rows(rows, parts, training.columns)
+    parts = tuple(part._replace(y=part.index) for part in training.parts)
+    return training._replace(parts=parts).new_places(Rows(x, index, index), reading)
 
 
 def _distinct(
@@ -165,5 +158,5 @@ def certify(
         num_test=n,
         num_distinct=None if distinct is None else len(distinct),
         class_bounds=each,
-        baselines={"commonest_class_error": float(1 - np.bincount(index).max() / n)},
+        baselines={COMMONEST: float(1 - np.bincount(index).max() / n)},
     )

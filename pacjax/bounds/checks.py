@@ -1,6 +1,7 @@
 """Checks on the scalar arguments of bounds, and upward rounding."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 # Hundreds of float64 roundings: more than any formula here can lose.
@@ -12,6 +13,11 @@ def round_up(value: float) -> float:
     if math.isnan(value):
         raise FloatingPointError("A bound came out as NaN; this is a fault in pacjax.")
     return min(1.0, math.nextafter(value * (1 + _SLACK), math.inf))
+
+
+def mean_bound(bounds: Sequence[float]) -> float:
+    """A bound on the mean of several losses, from one on each."""
+    return bounds[0] if len(bounds) == 1 else round_up(math.fsum(bounds) / len(bounds))
 
 
 def number(name: str, value: Any) -> float:

@@ -58,6 +58,10 @@ class Events(NamedTuple):
     realizable: Event
     maurer: Event
 
+    def for_each_class(self, num_classes: int, num_rows: int) -> "Events":
+        """Those of a class with that many rows."""
+        return Events(*(Event(e.realizable, e.delta / num_classes, num_rows) for e in self))
+
     def hard_bound(self, kl: float) -> float:
         return self.realizable.certificate(0.0, max(kl, 0.0))
 

@@ -6,13 +6,22 @@ from typing import Any
 import numpy as np
 
 from pacjax import bounds
+from pacjax.certificate.constants import constant_loss
 from pacjax.data.arrays import Rows
+from pacjax.families.losses import Loss
 
-COMMONEST, HOLDOUT = "commonest_class_error", "holdout_bound"
+COMMONEST = "commonest_class_error"
+CONSTANT = "constant_loss"
+HOLDOUT = "holdout_bound"
 
 
-def commonest_error(rows: Rows) -> float:
-    return float(1 - np.bincount(rows.index).max() / len(rows.index))
+def simple_baselines(rows: Rows, loss: Loss | None, is_balanced: bool) -> dict[str, float | None]:
+    """The losses of answers that ignore their rows."""
+    if loss is not None:
+        return {COMMONEST: None, CONSTANT: constant_loss(rows, loss)}
+    sizes = np.bincount(rows.index)
+    share = 1 / np.count_nonzero(sizes) if is_balanced else sizes.max() / len(rows.index)
+    return dict.fromkeys([COMMONEST, CONSTANT], float(1 - share))
 
 
 def error_bound(wrong: np.ndarray, distinct: np.ndarray | None, delta: float) -> float:
@@ -28,12 +37,13 @@ def error_bound(wrong: np.ndarray, distinct: np.ndarray | None, delta: float) ->
 
 
 class Baselines(Mapping[str, float | None]):
-    """Two figures by name. The hold-out takes a second analysis, made when it is first read."""
+    """Figures by name. The hold-out takes a second analysis, made when it is first read."""
 
     def __init__(
         self, known: Mapping[str, float | None], holdout: Callable[[], float | None] | None = None
     ) -> None:
-        self._known, self._holdout = {COMMONEST: None, HOLDOUT: None, **known}, holdout
+        self._known = {COMMONEST: None, CONSTANT: None, HOLDOUT: None, **known}
+        self._holdout = holdout
 
     def known(self) -> dict[str, float | None]:
         return dict(self._known)
@@ -59,7 +69,8 @@ class Baselines(Mapping[str, float | None]):
 
     def __repr__(self) -> str:
         waiting = "<computed when first read>" if self._holdout else self._known[HOLDOUT]
-        return f"{{{COMMONEST!r}: {self._known[COMMONEST]}, {HOLDOUT!r}: {waiting}}}"
+        shown = self._known | {HOLDOUT: waiting}
+        return "{" + ", ".join(f"{name!r}: {value}" for name, value in shown.items()) + "}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Baselines, (self._known,)

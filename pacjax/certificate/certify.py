@@ -10,19 +10,27 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from pacjax import bounds
 from pacjax.bounds.events import Event, Events
-from pacjax.certificate.ensemble import Ensemble, pool, pooled_log_weights, widening
-from pacjax.certificate.record import Draws, Figures
-from pacjax.data.arrays import Rows
+from pacjax.certificate.ensemble import pool, pooled_log_weights, widening
+from pacjax.certificate.held_out import Averaging, HeldOut, held_out, vote_errors
+from pacjax.certificate.record import Counted, Draws, Figures
+from pacjax.data.balance import class_sizes, class_weights, typical_size
 from pacjax.data.options import Options
 from pacjax.data.randomness import resample
 from pacjax.data.study import Study
 from pacjax.engines.contract import Plan, Run
-from pacjax.families.base import Classifiers, Evaluation, Family
+from pacjax.families.base import Evaluation, Family
 
 # Where the target is left open: the shares of δ for the realizable event and for Maurer's.
 _OPEN_SHARES = (0.9, 0.1)
+_TEST_FIGURES = (
+    "test_loss",
+    "test_loss_se",
+    "test_bound",
+    "vote_test_loss",
+    "class_test_losses",
+    "class_vote_test_losses",
+)
 
 
 def spend(options: Options, num_rows: int, soft_only: bool = False) -> Events:
@@ -32,6 +40,14 @@ def spend(options: Options, num_rows: int, soft_only: bool = False) -> Events:
     if isinstance(limit, str) and not soft_only:
         hard, soft = _OPEN_SHARES
     return Events(Event(True, hard * delta, num_rows), Event(False, soft * delta, num_rows))
+
+
+def as_tuned(events: Events, study: Study, options: Options) -> Events:
+    """The events that pilots aim at. For a balanced error they are a typical class's."""
+    if not options.is_balanced:
+        return events
+    sizes = class_sizes(study.rows.index)
+    return events.for_each_class(len(sizes), typical_size(sizes))
 
 
 class Origin(NamedTuple):
@@ -52,6 +68,15 @@ class Origin(NamedTuple):
         return {name: delta for name, delta in parts.items() if delta}
 
     @property
+    def num_weighted_rows(self) -> int:
+        """A total training loss, such as a set's limit, is this many times a mean one."""
+        return as_tuned(self.events, self.study, self.options).maurer.num_rows
+
+    @property
+    def averaging(self) -> Averaging:
+        return Averaging(self.study.classes, self.options.is_balanced)
+
+    @property
     def event(self) -> Event:
         hard = self.plan.target.kind == "version space" and self.events.realizable.delta > 0
         name = "realizable" if hard else "maurer"
@@ -67,6 +92,43 @@ class Certificate(NamedTuple):
     """(live runs, draws): each run's particles, resampled to equal weights."""
 
 
+class _Trained(NamedTuple):
+    """The particles' losses on rows that may be the independent ones."""
+
+    mean_losses: np.ndarray
+    class_sizes: np.ndarray | None
+    class_losses: np.ndarray | None
+    """(particles, classes), if the loss is the error."""
+
+    @classmethod
+    def of(cls, found: Evaluation, index: np.ndarray) -> "_Trained":
+        mean_losses = np.minimum(found.totals / max(len(index), 1), 1)
+        if found.class_totals is None:
+            return cls(mean_losses, None, None)
+        sizes = class_sizes(index, found.class_totals.shape[1])
+        return cls(mean_losses, sizes, np.minimum(found.class_totals / np.maximum(sizes, 1), 1))
+
+
+def _on_distinct_rows(origin: Origin, particles: np.ndarray, on_all: Evaluation) -> _Trained:
+    rows, distinct = origin.study.rows, origin.study.distinct.certified
+    assert distinct is not None
+    if len(distinct):
+        found = origin.family.classifiers.evaluate(particles, rows, trained=True, among=distinct)
+    else:
+        class_totals = None if on_all.class_totals is None else 0 * on_all.class_totals
+        found = on_all._replace(totals=0 * on_all.totals, class_totals=class_totals)
+    return _Trained.of(found, rows.index[distinct])
+
+
+def _weighted_totals(origin: Origin, trained: Evaluation) -> np.ndarray:
+    """What a set's limit applies to."""
+    if not origin.options.is_balanced:
+        return trained.totals
+    assert trained.class_totals is not None
+    sizes = class_sizes(origin.study.rows.index, trained.class_totals.shape[1])
+    return trained.class_totals @ class_weights(sizes)
+
+
 def certify(origin: Origin, runs: Sequence[Run]) -> Certificate | None:
     """None if no run has a particle in the target."""
     classifiers, study, event = origin.family.classifiers, origin.study, origin.event
@@ -74,30 +136,34 @@ def certify(origin: Origin, runs: Sequence[Run]) -> Certificate | None:
     particles = np.concatenate([run.particles for run in runs])
     trained = classifiers.evaluate(particles, study.rows, trained=True)
     # Membership is decided by the code that predicts, not taken on the sampler's word.
-    admitted = (trained.totals <= (target.value if target.is_set else math.inf)).reshape(shape)
+    limit = target.value if target.is_set else math.inf
+    admitted = (_weighted_totals(origin, trained) <= limit).reshape(shape)
     ensemble = pool(runs, admitted)
     if ensemble is None:
         return None
     counts = ensemble.counts.ravel()
+    distinct = study.distinct.certified
+    readings = [_Trained.of(trained, study.rows.index)]
+    if distinct is not None:
+        readings.append(_on_distinct_rows(origin, particles, trained))
+    by_class = [
+        Counted.by_class(event, own.class_sizes, own.class_losses)
+        for own in readings
+        if own.class_sizes is not None and own.class_losses is not None
+    ]
+    is_balanced = origin.options.is_balanced
+    train_losses = [own.mean_losses for own in (by_class if is_balanced else readings)]
     stats = {
-        "train_loss": np.minimum(trained.totals / m, 1),
+        "train_loss": train_losses[0],
         "mean_margin": trained.mean_margins,
         "noise_norm": np.sqrt(np.square(particles).sum(axis=1, dtype=np.float64)),
     }
-    class_bounds = _class_bounds(event, ensemble, trained, study.rows.index, study.classes)
-    distinct = study.distinct.certified
-    if distinct is not None and len(distinct):
-        once = classifiers.evaluate(particles, study.rows, trained=True, among=distinct)
-        stats["distinct_train_loss"] = np.minimum(once.totals / len(distinct), 1)
-        others = _class_bounds(event, ensemble, once, study.rows.index[distinct], study.classes)
-        class_bounds = class_bounds and others and _largest([class_bounds, others])
-    elif distinct is not None:
-        stats["distinct_train_loss"] = np.zeros(len(particles))
-        class_bounds = class_bounds and dict.fromkeys(class_bounds, 1.0)
-    held_out = _held_out(origin, particles, counts)
-    if held_out.losses is not None:
-        stats["test_loss"] = held_out.losses
-    trained = trained._replace(num_non_finite=trained.num_non_finite + held_out.num_non_finite)
+    if distinct is not None:
+        stats["distinct_train_loss"] = train_losses[1]
+    tested = _held_out(origin, particles, counts)
+    if tested is not None:
+        stats["test_loss"] = tested.draw_losses
+        trained = trained._replace(num_non_finite=trained.num_non_finite + tested.num_non_finite)
 
     log_weights = pooled_log_weights(runs, admitted)
     log_potential = np.stack([run.log_potential for run in runs])
@@ -117,21 +183,23 @@ def certify(origin: Origin, runs: Sequence[Run]) -> Certificate | None:
         kind=target.kind,
         num_distinct=None if distinct is None else len(distinct),
     )
+    if is_balanced:
+        draws = draws._replace(
+            class_sizes=np.array([own.class_sizes for own in readings]),
+            class_losses=np.array([own.losses for own in by_class]),
+        )
     counted = draws.counted
-    errors = [_bound_error(own, losses[chains].mean(axis=1), run_kls) for own, losses in counted]
-    draws = draws._replace(bound_se=max(errors))
+    draws = draws._replace(bound_se=max(_bound_error(own, chains, run_kls) for own in counted))
 
-    implied = _largest(
-        [own.implied(min(ensemble.mean(losses), 1.0), ensemble.kl) for own, losses in counted]
-    )
+    implied = _largest([own.implied(own.of_ensemble(counts), ensemble.kl) for own in counted])
     bound, custom_loss = next(iter(implied.values())), origin.options.loss is not None
+    class_bounds = None
+    if by_class and study.classes is not None:
+        each = [own.each_bound(own.of_ensemble(counts), ensemble.kl) for own in by_class]
+        class_bounds = dict(zip(study.classes.tolist(), np.max(each, axis=0).tolist(), strict=True))
     whole_set_bound = None
     if target.is_set:
-        nats = max(-ensemble.log_mass, 0.0)
-        whole_set_bound = max(
-            own.certificate(min(target.value / max(own.num_rows, 1), 1.0), nats)
-            for own, _ in counted
-        )
+        whole_set_bound = _whole_set_bound(origin, counted, max(-ensemble.log_mass, 0.0))
     # A fitted Gaussian's weights add up to 1 by construction, so they estimate nothing.
     is_fitted = target.kind == "variational"
     figures = Figures(
@@ -150,13 +218,10 @@ def certify(origin: Origin, runs: Sequence[Run]) -> Certificate | None:
         run_log_masses=ensemble.run_log_masses,
         kl=ensemble.kl,
         train_loss=min(ensemble.mean(stats["train_loss"]), 1.0),
-        test_loss=held_out.loss,
-        test_bound=held_out.bound,
-        vote_test_loss=held_out.vote_loss,
         num_certified=m,
         num_distinct=draws.num_distinct,
-        num_test=held_out.num_rows,
         num_draws=int(counts.sum()),
+        **_test_figures(origin, tested, particles, counts),
     )
     return Certificate(figures, draws, trained, chains)
 
@@ -165,29 +230,23 @@ def _largest(each: Sequence[dict[Any, float]]) -> dict[Any, float]:
     return {name: max(bounds[name] for bounds in each) for name in each[0]}
 
 
-def _class_bounds(
-    event: Event,
-    ensemble: Ensemble,
-    trained: Evaluation,
-    index: np.ndarray,
-    classes: np.ndarray | None,
-) -> dict[Any, float] | None:
-    """Given the labels, each class's rows are a sample of their own."""
-    if trained.class_totals is None or classes is None:
-        return None
-    sizes = np.bincount(index, minlength=len(classes)).tolist()
-    found = dict.fromkeys(classes.tolist(), 1.0)
-    for name, size, totals in zip(found, sizes, trained.class_totals.T, strict=True):
-        if size:
-            own = Event(event.realizable, event.delta / len(found), size)
-            found[name] = own.certificate(min(ensemble.mean(totals) / size, 1.0), ensemble.kl)
-    return found
+def _whole_set_bound(origin: Origin, counted: Sequence[Counted], nats: float) -> float:
+    """Each event gets the most loss that a member of the set can have on its rows."""
+    weights = np.ones(1)
+    if origin.options.is_balanced:
+        weights = class_weights(class_sizes(origin.study.rows.index, len(counted[0].events)))
+    each = []
+    for own in counted:
+        totals = weights * [event.num_rows for event in own.events]
+        most = origin.plan.target.value / np.where(totals > 0, totals, 1)
+        each.append(own.certificate(np.minimum(most, 1.0), nats))
+    return max(each)
 
 
 def best_particle(draws: Draws) -> tuple[int, float, float]:
     """The particle with the least bound of its own; its KL, as a point mass; and that bound."""
     # The event holds for the first r runs, for every r at once, so later runs dilute no weight.
-    num_runs, losses = len(draws.paths), draws.counted[-1].losses
+    num_runs, losses = len(draws.paths), draws.counted[-1].mean_losses
     pooled = np.repeat(np.arange(1, num_runs + 1), len(losses) // num_runs)
     kls = np.maximum(np.log(pooled / num_runs) - draws.log_weights, 0)
     # Among equals, the one that is surest of the certified rows for its size.
@@ -196,55 +255,45 @@ def best_particle(draws: Draws) -> tuple[int, float, float]:
     order = order[np.isfinite(kls[order])]
     # Only a particle with less loss than all cheaper ones can be the best.
     front = order[np.unique(np.minimum.accumulate(losses[order]), return_index=True)[1]]
-    each = [
-        max(event.certificate(float(own[k]), float(kls[k])) for event, own in draws.counted)
-        for k in front
-    ]
+    counted = draws.counted
+    each = [max(own.certificate(own.losses[k], float(kls[k])) for own in counted) for k in front]
     best = int(front[np.argmin(each)])
     return best, float(kls[best]), min(each)
 
 
-class _HeldOut(NamedTuple):
-    """What the held-out rows show. If equal rows may be copies, only the new ones count."""
-
-    losses: np.ndarray | None = None
-    """Of each particle."""
-    loss: float | None = None
-    bound: float | None = None
-    vote_loss: float | None = None
-    num_rows: int = 0
-    num_non_finite: int = 0
-
-
-def _held_out(origin: Origin, particles: np.ndarray, counts: np.ndarray) -> _HeldOut:
+def _held_out(origin: Origin, particles: np.ndarray, counts: np.ndarray) -> HeldOut | None:
     test, distinct = origin.study.test, origin.study.distinct.test
     if test is None or (distinct is not None and len(distinct) == 0):
-        return _HeldOut()
-    classifiers, bound = origin.family.classifiers, 0.0
-    for rows in [test] if distinct is None else [test, test.take(distinct)]:
-        found = classifiers.evaluate(particles, rows)
-        losses = np.minimum(found.totals / len(rows.x), 1)
-        loss = min(float(np.average(losses, weights=counts)), 1.0)
-        bound = max(bound, bounds.test_set(loss, len(rows.x), origin.options.own_delta))
-    vote_loss = None
+        return None
+    classifiers, delta = origin.family.classifiers, origin.options.own_delta
+    return held_out(classifiers, particles, counts, test, distinct, origin.averaging, delta)
+
+
+def _test_figures(
+    origin: Origin, tested: HeldOut | None, particles: np.ndarray, counts: np.ndarray
+) -> dict[str, Any]:
+    """Those of the `Figures` that come from held-out rows."""
+    figures: dict[str, Any] = dict.fromkeys(_TEST_FIGURES) | {"num_test": 0}
+    if tested is None:
+        return figures
+    figures["test_loss"] = tested.loss
+    figures["test_loss_se"] = tested.loss_se
+    figures["test_bound"] = tested.bound
+    figures["class_test_losses"] = origin.averaging.by_class(tested.row_losses, tested.rows)
+    figures["num_test"] = len(tested.rows.x)
     if origin.options.loss is None:
-        vote_loss = float(vote_errors(classifiers, particles, counts, rows).mean())
-    return _HeldOut(losses, loss, bound, vote_loss, len(rows.x), found.num_non_finite)
+        wrong = vote_errors(origin.family.classifiers, particles, counts, tested.rows)
+        figures["vote_test_loss"] = origin.averaging.mean(wrong, tested.rows)
+        figures["class_vote_test_losses"] = origin.averaging.by_class(wrong, tested.rows)
+    return figures
 
 
-def vote_errors(
-    classifiers: Classifiers, particles: np.ndarray, counts: np.ndarray, rows: Rows
-) -> np.ndarray:
-    """For each row, whether the majority vote errs or has no answer."""
-    votes = classifiers.vote(particles, counts / counts.sum(), rows.x)
-    return (votes.argmax(axis=1) != rows.index) | np.isnan(votes).any(axis=1)
-
-
-def _bound_error(event: Event, train_losses: np.ndarray, kls: np.ndarray) -> float:
+def _bound_error(counted: Counted, chains: np.ndarray, kls: np.ndarray) -> float:
     """The standard error of the mean of the runs' own bounds, widened by Student's t."""
     if len(kls) < 2:
         return math.inf
-    each = [event.certificate(q, max(kl, 0.0)) for q, kl in zip(train_losses, kls, strict=True)]
+    train_losses = counted.losses[chains].mean(axis=1)
+    each = [counted.certificate(q, max(kl, 0.0)) for q, kl in zip(train_losses, kls, strict=True)]
     return float(widening(len(each)) * np.std(each, ddof=1) / math.sqrt(len(each)))
 
 

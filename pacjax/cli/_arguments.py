@@ -94,6 +94,10 @@ def _add_analysis(parser: argparse.ArgumentParser, action: Any, priors: str) -> 
     add("--delta", _share, 0.05, "the chance that a certificate is wrong")
     words = "a share, 'best' for the tightest target, or 'auto' for none if that is within reach"
     add("--tolerance", _tolerance, "auto", f"the training error to allow: {words}")
+    words = "fit and certify the mean of the classes' errors, so that a rare class counts"
+    group.add_argument(
+        "--balanced", dest="class_weight", action="store_const", const="balanced", help=words
+    )
     words = "learn the prior on this share of the rows, and certify the rest"
     add("--prior-fraction", _fraction, 0.0, words, metavar="SHARE")
     add(

@@ -31,8 +31,9 @@ _OPTIONS: tuple[str, ...] = (
     "effort",
     "seed",
     "repeats",
+    "allow_target_in_x",
+    "class_weight",
 )
-_OPTIONS += ("allow_target_in_x",)
 _DEMO_ROWS = 200
 
 

@@ -13,6 +13,7 @@ _KEYWORD = re.compile(
 _PHRASES = {
     "pass force=True": "give --force",
     "pass allow_target_in_x=True": "give --allow-target-in-x",
+    'class_weight="balanced"': "--balanced",
     "Leave it out of x": "Leave it out with --drop",
     "delete it. If it is a measurement": "leave it out with --drop. If it is a measurement",
     "in classes=, or pass an ordered pandas Categorical": "with --class",

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import pacjax
 from pacjax.cli._messages import prior_files
+from pacjax.storage.columns import TABLE_COLUMNS
 from pacjax.storage.files import check_replaceable, check_writable, write_atomically
 
 if TYPE_CHECKING:
@@ -26,11 +27,6 @@ _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@])")
 # How a figure, and the first line of a table, show that pacjax wrote them.
 _CREATOR = "pacjax, with Matplotlib"
 _TABLE_HEAD = b"\xef\xbb\xbfprior,bound,target,"
-_TABLE_COLUMNS = (
-    *("prior", "bound", "target", "log_mass", "log_mass_se", "kl", "train_loss", "test_loss"),
-    *("gap", "diagnostics", "seconds", "tied_with", "error", "kl_per_row"),
-    *("commonest_class_error", "log_normalizer", "log_normalizer_se"),
-)
 _VERDICTS = ("ok", "see warnings", "poor mixing", "cheaper engine", "failed")
 _HEAD_BYTES = 512
 _FIGURE_STARTS = (b"\x89PNG", b"%PDF", b"<?xml")
@@ -65,7 +61,7 @@ def _is_our_table(path: Path) -> bool:
     """With no column or row that somebody has added. Earlier releases wrote fewer columns."""
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
         names, *rows = csv.reader(file)
-    if tuple(names) != _TABLE_COLUMNS[: len(names)] or "diagnostics" not in names:
+    if names != ["prior", *TABLE_COLUMNS][: len(names)] or "diagnostics" not in names:
         return False
     verdict = names.index("diagnostics")
     return all(len(row) == len(names) and row[verdict] in _VERDICTS for row in rows)
@@ -129,10 +125,10 @@ def _as_csv(table: "pd.DataFrame") -> bytes:
 def _as_figure(found: "Result | Comparison", suffix: str) -> bytes:
     from matplotlib.figure import Figure  # slow to import; unlike pyplot, it opens no window
 
-    from pacjax.report.plots import comparison_height
+    from pacjax.report.study_plots import ranking_height
 
     if isinstance(found, pacjax.Comparison):
-        figure = Figure((7, comparison_height(found.table)), layout="constrained")
+        figure = Figure((7, ranking_height(found.table)), layout="constrained")
         found.plot(ax=figure.add_subplot())
     elif found._draws.paths.size:
         figure = Figure((11, 4), layout="constrained")
@@ -168,7 +164,7 @@ def as_text(found: "Result | Comparison", arguments: argparse.Namespace) -> str:
         title = f"{_DIGITS if has_digits() else _POINTS}{_DEMO}\n"
         return f"{title if arguments.command == 'demo' else ''}{found}"
     if isinstance(found, pacjax.Comparison):
-        data = plain.comparison_data(found.table, found.results, found.delta)
+        data = plain.comparison_data(found.table, found.results, found.delta, found._differences())
     else:
         data = plain.result_data(found)
     return json.dumps(data, indent=2, allow_nan=False)

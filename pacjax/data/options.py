@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from pacjax import losses
 from pacjax.bounds.checks import closed_unit, count, number, open_unit, positive
+from pacjax.data.balance import BALANCED
 from pacjax.data.repeats import check_repeats
 from pacjax.progress.clock import NO_LIMIT, Clock
 
@@ -25,6 +27,7 @@ class Options:
     delta: float = 0.05
     tolerance: float | str = "auto"
     loss: Callable[..., Any] | None = None
+    class_weight: str | None = None
     method: str = "auto"
     """The driver checks it, against its table of engines."""
     prior_fraction: float = 0.0
@@ -40,6 +43,10 @@ class Options:
     """Whether nobody will be shown the bound, so that inputs made from the rows do no harm."""
     num_priors: int = 1
     """How many priors share δ."""
+    num_timed: int = 1
+    """How many share the time budget. They are fewer if some of δ is held in reserve."""
+    is_compared: bool = False
+    """Whether the bound will be set beside others, and so must come from the best target."""
     clock: Clock = NO_LIMIT
 
     def __post_init__(self) -> None:
@@ -59,12 +66,36 @@ class Options:
             )
         if self.loss is not None and not callable(self.loss):
             raise TypeError(f"loss must be a function loss(scores, y), but is {self.loss!r}.")
+        self._check_class_weight()
         verbs = [getattr(self.optimizer, name, None) for name in ("init", "update")]
         if self.optimizer is not None and not all(map(callable, verbs)):
             raise TypeError(
                 f"optimizer must be an optax optimiser such as optax.adam(1e-3), but is "
                 f"{self.optimizer!r}."
             )
+
+    def _check_class_weight(self) -> None:
+        if self.class_weight is None:
+            return
+        if not isinstance(self.class_weight, str) or self.class_weight != BALANCED:
+            raise ValueError(
+                f'class_weight must be None or "balanced", but is {self.class_weight!r}. For other '
+                "costs, pass a loss= that weights the errors by constants in [0, 1]."
+            )
+        if self.loss is not None:
+            raise ValueError(
+                'class_weight="balanced" averages errors over the classes, so it cannot go with '
+                "loss=. Leave one of them out."
+            )
+
+    @property
+    def is_balanced(self) -> bool:
+        return self.class_weight is not None
+
+    @property
+    def counts_errors(self) -> bool:
+        """Whether a total training loss is a whole number of rows."""
+        return self.loss is None and not self.is_balanced
 
     @property
     def own_delta(self) -> float:
@@ -78,17 +109,18 @@ class Options:
         No clock may size that work. What it shows depends on earlier work on the certified rows,
         and would carry that into the prior.
         """
-        return _LEARNING_SHARE * self.clock.whole.seconds / self.num_priors
+        return _LEARNING_SHARE * self.clock.whole.seconds / self.num_timed
 
     def limit(self, num_rows: int) -> float | str:
         """The tolerance as a total training loss, unless it is a word."""
         if isinstance(self.tolerance, str):
             return self.tolerance
         total = self.tolerance * num_rows  # 0.29 × 100 is just under 29 in floating point
-        return float(math.floor(total * (1 + 1e-12))) if self.loss is None else total
+        return float(math.floor(total * (1 + 1e-12))) if self.counts_errors else total
 
     def describe(self, method: str) -> dict[str, Any]:
         """As plain JSON data."""
         names = ("tolerance", "prior_fraction", "effort", "seed", "progress", "num_priors")
-        given = {name: getattr(self, name) for name in (*names, "repeats")}
+        given = {name: getattr(self, name) for name in (*names, "repeats", "class_weight")}
+        given["ready_loss"] = losses.describe(self.loss)
         return given | {"method": method, "custom_loss": self.loss is not None}

@@ -6,7 +6,7 @@ Key = np.random.SeedSequence
 
 # Sharing a stream would tie the counted runs to their own tuning.
 PILOT, RUNS, SPLIT, LEARNING, CENTRE, RESIDUALS = range(6)
-HOLDOUT, BASELINE, CURVE = range(1000, 1003)
+HOLDOUT, BASELINE, CURVE, FOLDS, SCORES = range(1000, 1005)
 # The 32-bit words of a stream with which NumPy seeds a generator.
 _NUMPY_WORDS = 8
 

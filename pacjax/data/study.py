@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pacjax import losses
 from pacjax.data import leaks, repeats
 from pacjax.data.arrays import RowName, Rows, check_inputs, check_lengths
 from pacjax.data.counters import check_counter
@@ -60,6 +61,8 @@ class Study:
     """Whether pacjax drew the held-out rows from the same table as the others."""
     distinct: repeats.Distinct = repeats.NO_COPIES
     """It is `screened` that finds them, which must be called again once any rows have moved."""
+    copies: np.ndarray | None = None
+    """For each certified row, a number that its copies share; None if there are none."""
     row_names: str = "Rows {} and {}"
     """How a message names two of ``row_numbers``."""
     row_name: str = "row {} of x"
@@ -109,10 +112,12 @@ class Study:
             # A user's own held-out rows never affect the certificate.
             groups = trained if groups is None and self.test_is_split else groups
         certified = None
+        copies = None
         if groups is not None:
             aside, own = np.split(groups, [-len(self.rows.x)])
             certified = repeats.new_rows(own, aside)
-        return dataclasses.replace(self, distinct=repeats.Distinct(certified, test))
+            copies = None if certified is None else np.unique(own, return_inverse=True)[1]
+        return dataclasses.replace(self, distinct=repeats.Distinct(certified, test), copies=copies)
 
     def check_inputs_by_name(self, options: Options) -> None:
         """A dict may hold anything that its prior does not read, so its checks wait for that."""
@@ -193,6 +198,13 @@ def _unknown_label(labels: np.ndarray, classes: np.ndarray | None) -> str | None
     return f"y_test is {labels[[row]].tolist()[0]!r} in row {row}"
 
 
+def no_class_for(unknown_label: str) -> ValueError:
+    return ValueError(
+        f"{unknown_label}, which is not one of the classes, so this loss has no value for "
+        "it. List every label in classes, or drop those rows."
+    )
+
+
 def _label(x: np.ndarray, labels: np.ndarray, classes: np.ndarray | None) -> Rows:
     index = np.full(len(x), -1, np.int32) if classes is None else positions(labels, classes)
     numeric = labels.dtype.kind in "iuf" and (classes is None or classes.dtype.kind in "iuf")
@@ -223,6 +235,16 @@ def _find_classes(
         if not has_loss:
             check_no_total(labels)
     return encode_labels(labels, classes)[0]
+
+
+def _check_real_valued(labels: np.ndarray, classes: Any, options: Options) -> None:
+    """A ready loss is for regression, however few values y takes."""
+    if labels.dtype.kind not in "iuf" or classes is not None:
+        given = "classes= was given" if labels.dtype.kind in "iuf" else f"y is {labels.dtype}"
+        raise ValueError(
+            f"{options.loss!r} measures how far a score lies from a number, but {given}. Pass "
+            "numbers as y and no classes, or leave loss out to count errors."
+        )
 
 
 def split_rows(
@@ -263,15 +285,22 @@ def _split_note(num_aside: int, num_certified: int, jobs: list[str]) -> str:
 def _test_rows(test: Any, features: Features, classes: np.ndarray | None) -> Rows:
     if not isinstance(test, tuple | list) or len(test) != 2:
         raise TypeError(f"test must be a pair (x_test, y_test), but is {type(test).__name__}.")
-    x, labels = features(test[0], "x_test"), check_labels(test[1], "y_test")
-    check_lengths(x, labels, ("x_test", "y_test"))
+    return labelled(features(test[0], "x_test"), test[1], classes, ("x_test", "y_test"))
+
+
+def labelled(x: np.ndarray, y: Any, classes: np.ndarray | None, names: tuple[str, str]) -> Rows:
+    """New rows, already encoded, with their labels. ``names`` are those of the two arguments."""
+    labels = check_labels(y, names[1])
+    check_lengths(x, labels, names)
     if classes is None and labels.dtype.kind not in "iuf":
-        raise ValueError(f"y is real-valued, but y_test has dtype {labels.dtype}.")
+        raise ValueError(
+            f"The training labels are real-valued, but {names[1]} has dtype {labels.dtype}."
+        )
     rows = _label(x, labels, classes)
     if classes is not None and (rows.index < 0).all():
         raise ValueError(
-            f"No label in y_test (the first is {labels.item(0)!r}) is one of the classes "
-            f"{classes.tolist()}. Spell the labels as in y."
+            f"No label in {names[1]} (the first is {labels.item(0)!r}) is one of the classes "
+            f"{classes.tolist()}. Spell the labels as in training."
         )
     return rows
 
@@ -313,7 +342,11 @@ def make_study(
     x, labels = x if is_table else layout.pack(x) if layout else check_inputs(x), check_labels(y)
     check_lengths(x, labels)
     declared = declared_order(y) if classes is None else None
-    known = _find_classes(labels, classes, declared, options.loss is not None)
+    if losses.describe(options.loss) is None:
+        known = _find_classes(labels, classes, declared, options.loss is not None)
+    else:
+        _check_real_valued(labels, classes, options)
+        known = None
     places = pd.RangeIndex(len(labels), name="row")
     census = Census() if known is None else count_classes(labels, known, places)
     numbers = np.arange(len(labels)) if subset is None else subset

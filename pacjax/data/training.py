@@ -12,6 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pacjax.data.arrays import Rows
+from pacjax.data.equal_rows import digest, row_keys
+from pacjax.data.repeats import FEW_DISTINCT, check_held_out, distinct_rows, same_rows
 
 
 class Training(NamedTuple):
@@ -22,6 +24,22 @@ class Training(NamedTuple):
     parts: tuple[Rows, ...] = ()
     """The rows themselves, which a loaded result does not have."""
     classes: np.ndarray | None = None
+
+    def check_not_all(self, x: np.ndarray) -> None:
+        """Refuse the whole set of training rows, which is all that a loaded result can know."""
+        keys = row_keys(x, self.columns)
+        if digest(keys) == self.digest and len(np.unique(keys)) > FEW_DISTINCT:
+            raise same_rows("x")
+
+    def new_places(self, rows: Rows, reading: str) -> np.ndarray | None:
+        """Refuse rows that are mostly training rows. ``reading`` is a value of ``repeats``.
+
+        Returns the places of the rows that count if equal ones are copies; None if all do.
+        """
+        self.check_not_all(rows.x)
+        if self.parts:
+            check_held_out(self.parts, rows, self.columns, reading, "x")
+        return None if reading == "independent" else distinct_rows(rows, self.parts, self.columns)
 
 
 class Question(NamedTuple):

@@ -79,7 +79,7 @@ def _weigh(exact: Lineup, fitted: Lineup, problem: Problem) -> Lineup:
     if engine.is_needed(problem):
         return fitted
     options = problem.options
-    budget = options.clock.whole.seconds / options.num_priors * devices.num_batches()
+    budget = options.clock.whole.seconds / options.num_timed * devices.num_batches()
     seconds = exact.seconds(problem)
     if seconds > min(100 * engine.looseness * _WORTH, budget / _HURRIED):
         return fitted._replace(forgone=exact)

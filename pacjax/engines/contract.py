@@ -16,6 +16,7 @@ import numpy as np
 
 from pacjax.bounds.events import Events
 from pacjax.data.arrays import Rows
+from pacjax.data.balance import row_weights
 from pacjax.data.options import Options
 from pacjax.data.randomness import Key
 from pacjax.errors import RETRY
@@ -61,16 +62,51 @@ class Run(NamedTuple):
     """ln Ẑ along the way."""
 
 
+class LeftOut(NamedTuple):
+    """For each certified row, what would be had it been left out. No bound may use it."""
+
+    losses: np.ndarray
+    """Of the target that never saw the row."""
+    nats: np.ndarray
+    """ln Z without the row, less ln Z."""
+    gaps: np.ndarray | None = None
+    """How far ``losses`` exceed the training losses of the very same stand-in for the ensemble.
+
+    If given, the estimate is the ensemble's own training loss plus the mean gap. That cancels
+    most of what the stand-in gets wrong.
+    """
+    replicates: np.ndarray | None = None
+    """(1 or 2, rows): if ``nats`` has Monte Carlo error, versions whose errors are independent."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Problem:
     family: Family | Latent
     """The latter, a bare Gaussian vector, comes from `orthant`."""
     rows: Rows
     options: Options
+    copies: np.ndarray | None = None
+    """As in a `Study`."""
 
     @functools.cached_property
     def model(self) -> tuple[ModelClassifiers, Rows]:
         return self.family.as_model(self.rows)
+
+    @functools.cached_property
+    def weights(self) -> np.ndarray:
+        """What each row's loss counts in a total loss. They add up to the events' rows."""
+        is_balanced = self.options.is_balanced
+        return row_weights(self.rows.index) if is_balanced else np.ones(len(self.rows.index))
+
+    @property
+    def groups(self) -> np.ndarray:
+        """For each row, a number from 0 that it shares with those that are left out with it."""
+        return np.arange(len(self.rows.index)) if self.copies is None else self.copies
+
+    @property
+    def group_weights(self) -> np.ndarray:
+        """For each row, the weight of its whole group."""
+        return np.bincount(self.groups, self.weights)[self.groups]
 
 
 class Plan(NamedTuple):
@@ -96,6 +132,13 @@ class Plan(NamedTuple):
     notes: tuple[str, ...] = ()
     forgone: str = ""
     """The driver's warning, if an exact engine might have done better."""
+    left_out: Callable[[float], LeftOut] | None = None
+    """Takes the target's nats for a unit of loss. Without it there is no estimate.
+
+    It may be called long after the analysis, and by one process alone.
+    """
+    refits: bool = False
+    """Whether ``left_out`` fits again, and so takes a while."""
 
     @property
     def warnings(self) -> tuple[str, ...]:

@@ -151,11 +151,14 @@ def _choose(engines: list[Engine], limit: Aim, rival: float) -> Pick:
     """The policy for targets, given a rival's bound."""
     if not isinstance(limit, str):
         return Pick(*_ask(engines, Goal(limit)))
-    patience = _PATIENCE[limit]
+    options = engines[0].problem.options
+    # Any favour for the version space would put a step into a sweep, where it is given up.
+    patience = 1.0 if options.is_compared else _PATIENCE[limit]
     place, hard = _ask(engines, Goal(0.0, patience))
     bound, glimpse, _, assured, *_ = hard.forecast
-    enough = _USELESS if assured else patience * _ROUGHNESS * glimpse.bound
-    if engines[0].problem.options.method == "auto":
+    is_favoured = assured and not options.is_compared
+    enough = _USELESS if is_favoured else patience * _ROUGHNESS * glimpse.bound
+    if options.method == "auto":
         enough = min(enough, patience * glimpse.bound, patience * rival)
     if limit == "auto" and bound < enough:
         return Pick(place, hard, patience, (_TRY_BEST,) * (bound > patience * glimpse.bound))
@@ -165,14 +168,20 @@ def _choose(engines: list[Engine], limit: Aim, rival: float) -> Pick:
 
 
 def _missed(problem: Problem, limit: Aim, found: Candidate) -> str:
-    least, m = found.forecast.least_loss, len(problem.rows.x)
+    least, m = found.forecast.least_loss, round(problem.weights.sum())
     if not isinstance(limit, float) or least == math.inf:
         return found.advice
+    remedy = (
+        f"Pass tolerance={min(math.ceil(1000 * least / m + 1) / 1000, 1):g} or more, or "
+        f'tolerance="auto" to let pacjax choose. {found.advice}'
+    )
+    if problem.options.is_balanced:
+        seen = f"the least balanced error seen was {least / m:.4g}"
+        return f"The tolerance was not reached: {seen}. {remedy}"
     what = "fewest errors" if problem.options.loss is None else "least total loss"
     return (
         f"The tolerance was not reached: it allows {limit:g}, and the {what} seen was {least:g} in "
-        f"{m} rows. Pass tolerance={min(math.ceil(1000 * least / m + 1) / 1000, 1):g} or more, or "
-        f'tolerance="auto" to let pacjax choose. {found.advice}'
+        f"{m} rows. {remedy}"
     )
 
 

@@ -59,7 +59,8 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     The other arguments are those of `analyze`.
 
     Attributes:
-        bound_: With probability 1 − ``delta``, at least the true error of ``predict``.
+        bound_: With probability 1 − ``delta``, at least the true error of ``predict``; under
+            ``class_weight="balanced"``, the mean of its errors on the classes.
         result_: The `Result`, for rows as ``preprocess_`` gives them. Its ``bound`` is on the
             average error of its draws. It is withheld whenever ``bound_`` is.
         preprocess_: The fitted copy of ``preprocess``, or None.
@@ -75,6 +76,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         rule: str = "vote",
         preprocess: Any = None,
         tolerance: float | str = "auto",
+        class_weight: str | None = None,
         classes: Any = None,
         method: str = "auto",
         prior_fraction: float = 0.0,
@@ -91,6 +93,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         self.rule = rule
         self.preprocess = preprocess
         self.tolerance = tolerance
+        self.class_weight = class_weight
         self.classes = classes
         self.method = method
         self.prior_fraction = prior_fraction

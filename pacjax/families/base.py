@@ -9,6 +9,7 @@ from pacjax.data.arrays import Arrays, RowName, Rows
 from pacjax.data.named import Layout
 from pacjax.data.options import Options
 from pacjax.data.study import Study
+from pacjax.families.losses import Loss
 
 ALL = slice(None)
 # A prior that is given to `load` must give this many draws their saved values.
@@ -24,16 +25,31 @@ class Evaluation(NamedTuple):
     in_doubt: float = 0.0
     """How much of the mean loss is there only because rounding could hide it."""
     class_totals: np.ndarray | None = None
-    """(particles, classes): ``totals`` by the rows' class. Needed for certified rows' errors."""
+    """(particles, classes): ``totals`` by the rows' class, if the loss is the error."""
+    row_losses: np.ndarray | None = None
+    """Each row's loss, averaged over the particles, if they were given shares."""
 
 
 class Classifiers(Protocol):
     """What an engine's particles stand for."""
 
     def evaluate(
-        self, particles: np.ndarray, rows: Rows, *, trained: bool = False, among: Any = ALL
+        self,
+        particles: np.ndarray,
+        rows: Rows,
+        *,
+        trained: bool = False,
+        among: Any = ALL,
+        shares: np.ndarray | None = None,
     ) -> Evaluation:
-        """Losses on ``rows``, or ``among`` these places. ``trained`` rows are the certified."""
+        """Losses on ``rows``, or ``among`` these places.
+
+        ``trained`` rows are the certified, and every process must evaluate those together. Other
+        rows may come with the particles' ``shares`` in the ensemble.
+        """
+
+    def with_loss(self, loss: Loss) -> "Classifiers":
+        """The same classifiers, to be evaluated on new rows by another loss."""
 
     def check_domain(self, x: np.ndarray, name: RowName) -> None:
         """Refuse a row that indexes outside one of the prior's tables, or that has no variance."""
@@ -49,6 +65,11 @@ class Classifiers(Protocol):
 
     def scores(self, particles: np.ndarray, x: np.ndarray) -> np.ndarray:
         """(particles, rows, ...) for a few particles; the mean, where a score is still random."""
+
+    def drawn_scores(
+        self, particles: np.ndarray, x: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        """(particles, rows, ...), with whatever a particle leaves random drawn from ``rng``."""
 
     def moments(self, particle: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """One particle's mean scores, and each row's deviation if they are still normal."""
@@ -107,6 +128,8 @@ class Family(Protocol):
     kind: ClassVar[str]
     """Its name in saved files."""
     noun: ClassVar[str]
+    stays_random: ClassVar[bool]
+    """Whether a particle leaves the scores at new rows random."""
 
     @staticmethod
     def takes(prior: Any) -> bool: ...
@@ -117,6 +140,10 @@ class Family(Protocol):
 
     @property
     def classifiers(self) -> Classifiers: ...
+
+    @property
+    def loss(self) -> Loss | None:
+        """The user's, frozen; None for errors."""
 
     @property
     def dtype(self) -> np.dtype | None:

@@ -6,14 +6,14 @@ batches, with no compiled code of ours. Each family does the same for its model 
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from pacjax import devices
-from pacjax.data.arrays import Rows, padded_size
+from pacjax.data.arrays import RowName, Rows, padded_size
 from pacjax.data.study import Study
 from pacjax.families.losses import Loss
 from pacjax.tracing.indices import first_outside, outside_error
@@ -67,10 +67,17 @@ class LossGuard(NamedTuple):
                 f"{study.unknown_label}, which is not one of the classes {study.classes.tolist()}, "
                 "so loss has no value for it. List every label in classes, or drop those rows."
             )
-        loss = Loss.of(function, score_shape, study.rows)
+        return cls.for_rows(function, score_shape, list(study.named_parts()))
+
+    @classmethod
+    def for_rows(
+        cls, function: Any, score_shape: tuple[int, ...], parts: Sequence[tuple[Rows, RowName]]
+    ) -> "LossGuard":
+        """Frozen for labels like the first part's, and checked on those of all."""
+        loss = Loss.of(function, score_shape, parts[0][0])
         dtype = loss.working.inputs[0].dtype
         scores = np.zeros(score_shape, dtype)
-        for rows, name in study.named_parts():
+        for rows, name in parts:
             if (
                 row := first_outside(loss.working, (scores,), loss.labels(rows, dtype))
             ) is not None:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from pacjax.certificate.record import Record
 from pacjax.report import text
+from pacjax.report.tables import Parts
 
 
 def _tag(name: str, words: str) -> str:
@@ -45,5 +46,8 @@ def report(record: Record, kind: str) -> str:
     )
 
 
-def comparison_report(headline: str, cells: pd.DataFrame, remarks: list[str]) -> str:
-    return _box(_section(headline, _table(cells) if len(cells) else "", _list(remarks)))
+def comparison_report(parts: Parts) -> str:
+    sections = [_section(parts.headline, _table(parts.cells) if len(parts.cells) else "")]
+    if len(parts.differences):
+        sections.append(_section(parts.differences_title, _table(parts.differences)))
+    return _box(*sections, _list(parts.remarks))

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pacjax.certificate.baselines import Baselines
-from pacjax.certificate.record import Record
+from pacjax.certificate.record import BY_CLASS, Record
 
 
 def _convert(value: Any) -> Any:
@@ -26,15 +26,22 @@ def _plain(value: Any) -> Any:
 
 
 def result_data(record: Record) -> dict[str, Any]:
-    names = [field.name for field in dataclasses.fields(Record)]
-    given = {name: getattr(record, name) for name in [*names, "num_runs"]}
-    by_class = record.class_bounds and {str(name): b for name, b in record.class_bounds.items()}
-    return _plain(given | {"class_bounds": by_class})
+    names = [field.name for field in dataclasses.fields(Record) if field.name[0] != "_"]
+    names += ["num_runs", "estimated_loss", "estimated_loss_se"]
+    given = {name: getattr(record, name) for name in names}
+    for name in BY_CLASS:  # JSON's keys are text
+        given[name] = given[name] and {str(label): loss for label, loss in given[name].items()}
+    return _plain(given)
 
 
 def comparison_data(
-    table: pd.DataFrame, results: Mapping[Any, Record], delta: float
+    table: pd.DataFrame, results: Mapping[Any, Record], delta: float, differences: pd.DataFrame
 ) -> dict[str, Any]:
     each = {str(name): result_data(result) for name, result in results.items()}
-    best = next(iter(each.values()), None)
-    return {"table": _plain(table), "best": best, "results": each, "delta": delta}
+    return {
+        "table": _plain(table),
+        "best": next(iter(each.values()), None),
+        "results": each,
+        "delta": delta,
+        "differences": _plain(differences),
+    }

@@ -2,18 +2,26 @@
 
 import math
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from pacjax.certificate.baselines import COMMONEST, HOLDOUT
+from pacjax.certificate.baselines import COMMONEST, CONSTANT, HOLDOUT
 from pacjax.certificate.record import Record
+from pacjax.data.options import Options
 from pacjax.engines.contract import Target
+from pacjax.report.style import loss_name
 
-DIAGNOSTICS_TITLE = "Diagnostics (ArviZ, on the certified draws)"
+DIAGNOSTICS_TITLE = "Diagnostics (ArviZ, on the certified draws; mcse is the sampler's error alone)"
+PAIRED_ERRORS = "+/- one standard error over samples and seeds, paired by row"
+_ROW_ERRORS = "standard error over samples"
+# A number in a name is shown to at least this many figures, and to more if two would look alike.
+_FEWEST_FIGURES = 3
+_MOST_FIGURES = 17
 _WIDTH, _MOST_CLASSES = 96, 10
-_ASK_FOR_HOLDOUT = "often tighter; in Python, result.baselines['holdout_bound'] computes it"
+ASK_FOR_HOLDOUT = "often tighter; in Python, result.baselines['holdout_bound'] computes it"
 _FORMATS = {"ess_bulk": "{:.0f}", "ess_tail": "{:.0f}", "r_hat": "{:.3f}"}
 
 
@@ -27,29 +35,66 @@ def two_figures(error: float) -> str:
     return f"{error:.2g}" if error < 10 else f"{error:.0f}"
 
 
-def name_target(target: Target, num_rows: int, custom_loss: bool) -> str:
+def with_error(value: float, error: float, form: str) -> str:
+    """Blank if there is no value. ``form`` formats it, and without any sign the error."""
+    if math.isnan(value):
+        return ""
+    return (
+        f"{value:{form}}" if math.isnan(error) else f"{value:{form}} +/- {error:{form.lstrip('+')}}"
+    )
+
+
+def with_row_error(loss: float, error: float) -> str:
+    return f"{with_error(loss, error, '.4f')} ({_ROW_ERRORS})"
+
+
+def _label(name: Any, num_figures: int) -> str:
+    if isinstance(name, tuple):
+        return ", ".join(_label(part, num_figures) for part in name)
+    if isinstance(name, float | np.floating):
+        return f"{float(f'{name:.{num_figures}g}'):.{_MOST_FIGURES - 2}g}"
+    return str(name)
+
+
+def labels(names: Iterable[Any]) -> list[str]:
+    """Priors' names as text, with numbers no longer than it takes to tell them apart."""
+    names = list(names)
+    for num_figures in range(_FEWEST_FIGURES, _MOST_FIGURES):
+        found = [_label(name, num_figures) for name in names]
+        if len(set(found)) == len(found):
+            return found
+    return list(map(str, names))
+
+
+def name_target(target: Target, num_rows: int, options: Options) -> str:
+    """``num_rows`` turns a mean loss into a total one."""
+    custom_loss = options.loss is not None
+    if target.kind == "tolerance set" and options.is_balanced:
+        return f"tolerance set: balanced training error at most {target.value / num_rows:.4g}"
     if target.kind == "tolerance set" and custom_loss:
         return f"tolerance set: training loss at most {target.value / num_rows:.4g}"
     if target.kind == "tolerance set":
         return f"tolerance set: at most {target.value:.0f} training errors"
     if target.kind == "gibbs":
         unit = "unit of loss" if custom_loss else "error"
-        return f"gibbs: {target.value:.3g} nats per training {unit}"
+        weighted = ", weighted by class" if options.is_balanced else ""
+        return f"gibbs: {target.value:.3g} nats per training {unit}{weighted}"
     if target.kind == "probit":
         return f"probit: label noise of scale {target.value:.3g}"
     return target.kind
 
 
-def _claim(bound: float, delta: float) -> str:
-    return f"true loss <= {upward(bound)} with probability {1 - delta:.10g}"
+def _claim(bound: float, delta: float, what: str = "loss") -> str:
+    return f"true {what} <= {upward(bound)} with probability {1 - delta:.10g}"
 
 
 def headline(record: Record) -> str:
-    return f"Certificate: {_claim(record.bound, record.delta)}"
+    what = "loss" if record.settings["class_weight"] is None else "balanced error"
+    return f"Certificate: {_claim(record.bound, record.delta, what)}"
 
 
 def scope(record: Record) -> str:
-    what = "loss" if record.settings["custom_loss"] else "error"
+    what = loss_name(record.settings)
     distinct = (
         "" if record.num_distinct is None else f", or the {record.num_distinct:,} distinct ones,"
     )
@@ -67,24 +112,67 @@ def _conditioning(record: Record, kind: str) -> str:
         return "variational: a Gaussian trained to minimise the bound"
     if kind == "tolerance set":
         return record.target
-    why = {"auto": "; the version space was out of reach or far looser"}
+    why = {"auto": "; the version space was out of reach or looser"}
     return f"{record.target} (a soft target{why.get(record.settings['tolerance'], '')})"
 
 
-def _by_class(bounds: Mapping[Any, float]) -> str:
+def _is_listable(names: Sequence[Any]) -> bool:
+    words = "".join(map(str, names))
+    return len(names) <= _MOST_CLASSES and words.isascii() and words.isprintable()
+
+
+def _by_class(bounds: Mapping[Any, float], is_balanced: bool) -> str:
     words = ", ".join(f"{name!s:.24}: {upward(bound)}" for name, bound in bounds.items())
-    if len(bounds) > _MOST_CLASSES or not (words.isascii() and words.isprintable()):
+    if not _is_listable(list(bounds)):
         words = f"from {upward(min(bounds.values()))} to {upward(max(bounds.values()))}"
+    if is_balanced:
+        return f"{words} (they hold together with the certificate)"
     return f"{words} (a claim with a delta of its own)"
 
 
+def losses_by_class(ensemble: Mapping[Any, float], predicted: Mapping[Any, float] | None) -> str:
+    """Of held-out rows. ``predicted`` are the majority vote's."""
+
+    def listed(losses: Mapping[Any, float]) -> str:
+        seen = {name: loss for name, loss in losses.items() if not math.isnan(loss)}
+        if _is_listable(list(losses)):
+            return ", ".join(f"{name!s:.24}: {loss:.4f}" for name, loss in seen.items())
+        return f"from {min(seen.values()):.4f} to {max(seen.values()):.4f}"
+
+    if predicted is None:
+        return listed(ensemble)
+    return f"{listed(ensemble)}; majority vote {listed(predicted)}"
+
+
+def _held_out_facts(record: Record) -> list[tuple[str, str]]:
+    if record.test_loss is None or record.test_bound is None:
+        return []
+    words = f"{record.test_loss:.4f}"
+    if record.test_loss_se is not None:
+        words = with_row_error(record.test_loss, record.test_loss_se)
+    words += f" on {record.num_test:,} rows; test-set bound {upward(record.test_bound)}"
+    if record.vote_test_loss is not None:
+        words += f"; majority vote {record.vote_test_loss:.4f}"
+    lines = [("held-out loss", words)]
+    if record.class_test_losses is not None:
+        by_class = losses_by_class(record.class_test_losses, record.class_vote_test_losses)
+        lines.append(("held-out by class", by_class))
+    return lines
+
+
 def facts(record: Record, kind: str) -> list[tuple[str, str]]:
-    """Labelled lines, the bounds first."""
+    """Labelled lines: the estimate, the baselines, the other bounds, and then the rest."""
     lines, known = [], record.baselines.known()
+    if record.estimated_loss is not None and record.estimated_loss_se is not None:
+        words = with_row_error(record.estimated_loss, record.estimated_loss_se)
+        lines.append(("estimated loss", f"{words}, by leaving rows out; it guarantees nothing"))
     if known[COMMONEST] is not None:
-        words = f"{known[COMMONEST]:.4f} (the error of always answering it, on the certified rows)"
-        lines.append(("commonest class", words))
-    holdout, words = known[HOLDOUT], _ASK_FOR_HOLDOUT
+        words = f"{known[COMMONEST]:.4f} (the {loss_name(record.settings)} of always answering it, "
+        lines.append(("commonest class", f"{words}on the certified rows)"))
+    elif known[CONSTANT] is not None:
+        words = f"{known[CONSTANT]:.4f} (the loss of always predicting it, on the certified rows)"
+        lines.append(("best constant", words))
+    holdout, words = known[HOLDOUT], ASK_FOR_HOLDOUT
     if holdout is not None:
         verdict = "tighter" if holdout < record.bound else "looser"
         words = f"bound {upward(holdout)} ({verdict}; the same prior, trained on part of the rows "
@@ -94,16 +182,12 @@ def facts(record: Record, kind: str) -> list[tuple[str, str]]:
     if record.vote_bound is not None:
         lines.append(("majority vote's bound", upward(record.vote_bound)))
     if record.class_bounds:
-        lines.append(("bounds by class", _by_class(record.class_bounds)))
+        is_balanced = record.settings["class_weight"] is not None
+        lines.append(("bounds by class", _by_class(record.class_bounds, is_balanced)))
     if record.prior_bound is not None:
         text = f"{upward(record.prior_bound)} (its test-set bound; a claim with a delta of its own)"
         lines.append(("learned prior alone", text))
-    if record.test_loss is not None and record.test_bound is not None:
-        text = f"{record.test_loss:.4f} on {record.num_test:,} rows"
-        text += f" (test-set bound {upward(record.test_bound)})"
-        if record.vote_test_loss is not None:
-            text += f"; majority vote {record.vote_test_loss:.4f}"
-        lines.append(("held-out loss", text))
+    lines += _held_out_facts(record)
     lines += [
         ("training loss", f"{record.train_loss:.4f}"),
         ("target", _conditioning(record, kind)),
@@ -111,8 +195,9 @@ def facts(record: Record, kind: str) -> list[tuple[str, str]]:
     if not math.isnan(record.log_normalizer):
         name = "ln Z" if record.whole_set_bound is None else "ln P(U)"
         each = " ".join(f"{value:.2f}" for value in record.run_log_masses[:16])
+        error = two_figures(record.log_normalizer_se)
         lines += [
-            (name, f"{record.log_normalizer:.2f} +/- {two_figures(record.log_normalizer_se)}"),
+            (name, f"{record.log_normalizer:.2f} +/- {error} (Monte Carlo standard error)"),
             (f"ln Z of {record.num_runs} runs", each + " ..." * (record.num_runs > 16)),
         ]
     used = next(iter(record.bounds))
@@ -141,6 +226,10 @@ def report(record: Record, kind: str) -> str:
         if sentences:
             lines += ["", title, *(wrap(sentence, "  - ") for sentence in sentences)]
     return "\n".join(lines)
+
+
+def labelled_report(title: str, lines: Sequence[tuple[str, str]]) -> str:
+    return "\n".join([title, *(wrap(value, f"  {label:<16}") for label, value in lines)])
 
 
 def single_report(
@@ -172,64 +261,3 @@ def trained_report(
             'repeats="independent".'
         )
     return f"Certificate: {_claim(bound, delta)}\n{wrap(words)}"
-
-
-def comparison_parts(
-    table: pd.DataFrame,
-    results: Mapping[Any, Record],
-    delta: float,
-    kinds: list[str],
-    what: str = "priors",
-) -> tuple[str, pd.DataFrame, list[str]]:
-    """A headline, cells and remarks. ``kinds`` are those of the results' targets."""
-    head = (
-        f"Certificates for {len(table)} {what}, all true at once"
-        if len(table) > 1
-        else "A certificate, true"
-    )
-    head += f" with probability {1 - delta:.10g}"
-    table = table if "tied_with" in table else table.assign(tied_with="")
-    return head, _cells(table, kinds) if results else pd.DataFrame(), _remarks(table, results)
-
-
-def _cells(table: pd.DataFrame, kinds: list[str]) -> pd.DataFrame:
-    done = table[table["error"] == ""]
-    shown = {
-        "bound": done["bound"].map(upward) + done["tied_with"].map(lambda t: "~" if t else " "),
-        "target": kinds,
-    }
-    if done["log_mass"].notna().any():
-        masses = done[["log_mass", "log_mass_se"]].to_numpy()
-        shown["ln P(U)"] = ["" if math.isnan(v) else f"{v:.1f} +/- {e:.1f}" for v, e in masses]
-    shown["KL"] = done["kl"].map("{:.1f}".format)
-    shown["KL/row"] = done["kl_per_row"].map("{:.3f}".format)
-    shown["train"] = done["train_loss"].map("{:.3f}".format)
-    if done["test_loss"].notna().any():
-        shown["held-out"] = done["test_loss"].map("{:.3f}".format)
-        shown["gap"] = done["gap"].map("{:.3f}".format)
-    shown |= {"checks": done["diagnostics"], "secs": done["seconds"].map("{:.1f}".format)}
-    return pd.DataFrame(shown, index=done.index).rename_axis(None)
-
-
-def _remarks(table: pd.DataFrame, results: Mapping[Any, Record]) -> list[str]:
-    ties = table["tied_with"].items()
-    remarks = [f"~ {name} is within Monte Carlo error of {rest}." for name, rest in ties if rest]
-    if len(errors := table["commonest_class_error"].dropna().map("{:.4f}".format).unique()):
-        span = errors[0] if len(errors) == 1 else f"{min(errors)} to {max(errors)}"
-        remarks.insert(0, f"Always answering the commonest class errs on {span} of the rows.")
-    remarks += [f"{name} failed. {why}" for name, why in table["error"].items() if why]
-    remarks += [f"A plain hold-out is {_ASK_FOR_HOLDOUT}."] * bool(results)
-    warnings = [result.warnings for result in results.values()]
-    shared = _common(warnings) if len(results) > 1 else []
-    remarks += shared
-    remarks += [f"{n}: {w}" for n, r in results.items() for w in r.warnings if w not in shared]
-    return remarks + _common([result.notes for result in results.values()])
-
-
-def _common(lists: list[tuple[str, ...]]) -> list[str]:
-    return [words for words in next(iter(lists), ()) if all(words in each for each in lists)]
-
-
-def comparison_report(headline: str, cells: pd.DataFrame, remarks: list[str]) -> str:
-    lines = [headline, "", *[textwrap.indent(cells.to_string(), "  "), ""] * (len(cells) > 0)]
-    return "\n".join(lines + [wrap(remark, "  - ") for remark in remarks]).rstrip()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pacjax.certificate.baselines import commonest_error
+from pacjax.certificate.baselines import CONSTANT, Baselines
 from pacjax.certificate.record import Draws, Figures
 from pacjax.data.arrays import evenly_spaced
 from pacjax.data.study import Study
@@ -14,6 +14,7 @@ from pacjax.report.text import upward
 
 # The vote is taken on this many rows first, and on all only if it is constant on those.
 _FIRST_ROWS = 1024
+_NOTHING_LEARNED = "It holds, but does not show that anything was learned."
 
 
 def _only_answer(classifiers: Classifiers, draws: Draws, x: np.ndarray) -> int | None:
@@ -26,12 +27,17 @@ def _only_answer(classifiers: Classifiers, draws: Draws, x: np.ndarray) -> int |
 
 
 def check_errors(
-    figures: Figures, draws: Draws, classifiers: Classifiers, study: Study
+    figures: Figures, draws: Draws, classifiers: Classifiers, study: Study, baselines: Baselines
 ) -> Iterator[str]:
     """Of a certificate on errors. Rows of one class leave nothing to compare with."""
-    if study.classes is None or (baseline := commonest_error(study.rows)) == 0:
+    baseline = baselines[CONSTANT]
+    if study.classes is None or not baseline:
         return
     names = study.classes.tolist()
+    is_balanced = draws.class_sizes is not None
+    remedy = "another prior or more rows"
+    if not is_balanced:
+        remedy = f'class_weight="balanced" for a rare class, {remedy}'
     # The vote errs at most twice as often as the ensemble, and a constant at least the baseline.
     if 2 * figures.train_loss >= baseline:
         answer = _only_answer(classifiers, draws, study.rows.x)
@@ -39,11 +45,26 @@ def check_errors(
             yield (
                 f"The majority vote is constant: it answers {names[answer]!r} for every certified "
                 "row, so the bound says nothing about telling the classes apart. See "
-                f"result.class_bounds, and try another prior or more rows. {RETRY}"
+                f"result.class_bounds, and try {remedy}. {RETRY}"
             )
-    if figures.bound >= baseline:
+    if figures.bound >= baseline and is_balanced:
+        yield (
+            f"The bound, {upward(figures.bound)}, is no better than always answering one class, "
+            f"whose balanced error is {baseline:.4f}. {_NOTHING_LEARNED}"
+        )
+    elif figures.bound >= baseline:
         yield (
             f"The bound, {upward(figures.bound)}, is no better than always answering "
             f"{names[np.bincount(study.rows.index).argmax()]!r}, which errs on {baseline:.4f} of "
-            "the certified rows. It holds, but does not show that anything was learned."
+            f"the certified rows. {_NOTHING_LEARNED}"
+        )
+
+
+def check_loss(figures: Figures, baselines: Baselines) -> Iterator[str]:
+    """Of a certificate on a user's loss."""
+    baseline = baselines[CONSTANT]
+    if baseline and figures.bound >= baseline:
+        yield (
+            f"The bound, {upward(figures.bound)}, is no better than the best constant prediction, "
+            f"which loses {baseline:.4f} on the certified rows. {_NOTHING_LEARNED}"
         )

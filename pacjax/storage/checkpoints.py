@@ -63,7 +63,9 @@ def _optimizer_steps(options: Options) -> np.ndarray:
     return np.concatenate(found)
 
 
-def provenance(names: Iterable[Any], study: Study, options: Options) -> Provenance:
+def provenance(
+    names: Iterable[Any], study: Study, options: Options, reserve: int | None
+) -> Provenance:
     aside = study.aside
     if aside is not None and options.prior_fraction == 0:  # their labels shape nothing
         aside = Rows(aside.x, np.zeros(len(aside.x)), np.zeros(len(aside.x)))
@@ -76,6 +78,8 @@ def provenance(names: Iterable[Any], study: Study, options: Options) -> Provenan
     }
     facts |= {
         "max_seconds": options.clock.seconds if options.clock.is_set else None,
+        "reserve": reserve,
+        "class_weight": options.class_weight,
         "names": sorted(comparisons.spell(names)),
         "classes": None if study.classes is None else list(map(str, study.classes.tolist())),
         "data": hashlib.sha256(repr(parts).encode()).hexdigest(),
@@ -128,6 +132,9 @@ def resumed(
     facts, probes = saved.made_from
     now = now if "repeats" in facts else _as_in_format3(now, study, options)
     changed = [name for name, value in now.facts.items() if facts.get(name) != value]
+    # A reserve has paid for priors to come. But none may go, or others could take its share again.
+    if "names" in changed and now.facts["reserve"] and {*facts["names"]} <= {*now.facts["names"]}:
+        changed.remove("names")
     changed += [name for name, values in now.probes.items() if _differs(probes.get(name), values)]
     if changed:  # the first may be the cause of the others, as a seed is of the split
         name = changed[0]

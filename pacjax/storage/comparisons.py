@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pacjax.data.arrays import Arrays
-from pacjax.storage import format3, format4, netcdf
+from pacjax.storage import format3, format4, format5, netcdf
 from pacjax.storage.files import PathLike
 from pacjax.storage.groups import make_group
 from pacjax.storage.versions import Document, conform
@@ -72,6 +72,7 @@ def unpack(document: Document, source: PathLike) -> SavedComparison:
         names = [ast.literal_eval(name) for name in header["names"]]
         table = pd.DataFrame(header["data"], prior_index(names), header["columns"])
         table = table if "log_normalizer" in table else format4.table_from_format3(table)
+        table = table if "estimated_loss" in table else format5.table_from_format4(table)
         files = {names[k]: groups["pacjax_results"][str(k)].tobytes() for k in header["finished"]}
     except (LookupError, TypeError, ValueError, SyntaxError) as error:
         raise netcdf.damaged(source, error) from error

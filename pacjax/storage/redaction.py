@@ -4,8 +4,10 @@ import dataclasses
 import re
 from typing import Any
 
+from pacjax.certificate.record import Record
 from pacjax.families.base import Annotation, Axis, Held
 from pacjax.families.table import family_of_kind
+from pacjax.storage.format5 import LEFT_OUT
 from pacjax.storage.saving import Saved
 
 # The notes of formats 1 to 3 that quote a cell of the user's table.
@@ -34,8 +36,17 @@ def without_spare_rows(saved: Saved, classifiers: Any) -> Saved:
     return saved._replace(record=record, annotation=annotation, has_spare_rows=False)
 
 
+def _without_by_row(record: Record) -> Record:
+    """Beside the draws, a row's left-out loss can give its label away."""
+    estimate = record._estimate()
+    if estimate is not None:
+        estimate = estimate._replace(**{name: getattr(estimate, name)[:0] for name in LEFT_OUT})
+    return dataclasses.replace(record, _estimate=lambda: estimate)
+
+
 def without_rows(saved: Saved) -> Saved:
     """With none of what `without_spare_rows` left."""
+    saved = saved._replace(record=_without_by_row(saved.record))
     if (held := family_of_kind(saved.state.kind).without_rows(saved.held)) is not None:
         saved = _with(saved, held)._replace(predicts=False)
     if saved.features.encoder is None:

@@ -10,13 +10,13 @@ import pandas as pd
 from pacjax import __version__
 from pacjax.bounds.events import Event
 from pacjax.certificate.baselines import Baselines
-from pacjax.certificate.record import Draws, Record
+from pacjax.certificate.record import BY_CLASS, Draws, Estimate, Record
 from pacjax.data.arrays import Arrays
 from pacjax.data.encoder import Encoder
 from pacjax.data.features import Features
 from pacjax.data.named import Field, Layout
 from pacjax.families.base import Annotation, Axis, Held, State
-from pacjax.storage import format1, format4, netcdf
+from pacjax.storage import format1, format5, netcdf
 from pacjax.storage.files import PathLike
 from pacjax.storage.groups import arviz_groups, make_group, safe_name
 from pacjax.storage.versions import Document, conform
@@ -71,19 +71,34 @@ def _unpack_classes(packed: dict[str, Any]) -> np.ndarray:
 
 
 def _pack_record(record: Record) -> dict[str, Any]:
-    return vars(record) | {
-        "run_log_masses": record.run_log_masses.tolist(),
-        "classes": None if record.classes is None else _pack_classes(record.classes),
-        "diagnostics": record.diagnostics.to_dict("split"),
-        "class_bounds": list((record.class_bounds or {}).values()),
-        "baselines": record.baselines.known(),
+    by_class = {name: list((getattr(record, name) or {}).values()) for name in BY_CLASS}
+    return (
+        vars(record)
+        | by_class
+        | {
+            "run_log_masses": record.run_log_masses.tolist(),
+            "classes": None if record.classes is None else _pack_classes(record.classes),
+            "diagnostics": record.diagnostics.to_dict("split"),
+            "baselines": record.baselines.known(),
+        }
+    )
+
+
+def _unpack_estimate(figures: list[float], groups: dict[str, Arrays]) -> Estimate | None:
+    if not figures:
+        return None
+    arrays: dict[str, Any] = {name: groups["pacjax_left_out"][name] for name in format5.LEFT_OUT}
+    return Estimate(**dict(zip(format5.ESTIMATE, figures, strict=True)), **arrays)
+
+
+def _unpack_record(packed: dict[str, Any], estimate: Estimate | None) -> Record:
+    classes = packed["classes"] and _unpack_classes(packed["classes"])
+    by_class = {
+        name: dict(zip(classes.tolist(), packed[name], strict=True)) if packed[name] else None
+        for name in BY_CLASS
     }
-
-
-def _unpack_record(packed: dict[str, Any]) -> Record:
-    classes, each = packed["classes"] and _unpack_classes(packed["classes"]), packed["class_bounds"]
-    converted = {
-        "class_bounds": dict(zip(classes.tolist(), each, strict=True)) if each else None,
+    converted = by_class | {
+        "_estimate": lambda: estimate,
         "baselines": Baselines(packed["baselines"]),
         "run_log_masses": np.array(packed["run_log_masses"], np.float64),
         "classes": classes,
@@ -119,9 +134,16 @@ def encode(saved: Saved) -> bytes:
         {"site": site, "place": place, **axis._asdict()}
         for (site, place), axis in annotation.axes.items()
     ]
+    estimate = record._estimate()
+    header["estimate"] = [getattr(estimate, name) for name in format5.ESTIMATE if estimate]
+    left_out = {name: getattr(estimate, name) for name in format5.LEFT_OUT if estimate}
+    of_draws = (
+        format1.DRAWS if draws.class_sizes is None else format1.DRAWS + format5.BALANCED_DRAWS
+    )
     rest, shown = _unchained(draws), sites | annotation.derived
     groups = arviz_groups(record, draws, sites, annotation) | {
-        "pacjax_draws": make_group({name: getattr(draws, name) for name in format1.DRAWS}),
+        "pacjax_draws": make_group({name: getattr(draws, name) for name in of_draws}),
+        "pacjax_left_out": make_group(left_out),
         "pacjax_other_sites": make_group({n: a[rest] for n, a in shown.items()}),
         "pacjax_other_stats": make_group({n: a[rest] for n, a in draws.stats.items()}),
         "pacjax_predictor": make_group(arrays),
@@ -131,7 +153,7 @@ def encode(saved: Saved) -> bytes:
         "data_fingerprint": record.settings["fingerprint"],
         "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
     }
-    return netcdf.encode(conform(format4.HEADER, header), groups, attrs)
+    return netcdf.encode(conform(format5.HEADER, header), groups, attrs)
 
 
 def _per_particle(names: list[str], chained: Arrays, others: Arrays, draws: Draws) -> Arrays:
@@ -152,7 +174,10 @@ def unpack(document: Document, source: PathLike) -> Saved:
     try:
         arrays: dict[str, Any] = {name: groups["pacjax_draws"][name] for name in format1.DRAWS}
         arrays |= {name: header[name] for name in ("max_log_ratio", "bound_se")}
-        record, prior = _unpack_record(header["record"]), header["predictor"]
+        record = _unpack_record(header["record"], _unpack_estimate(header["estimate"], groups))
+        if record.settings["class_weight"] is not None:
+            arrays |= {name: groups["pacjax_draws"][name] for name in format5.BALANCED_DRAWS}
+        prior = header["predictor"]
         kind = record.target.partition(":")[0]
         event = Event(**header["event"])
         draws = Draws(**arrays, stats={}, event=event, kind=kind, num_distinct=record.num_distinct)

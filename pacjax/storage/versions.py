@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pacjax.data.arrays import Arrays
-from pacjax.storage import format1, format3, format4
+from pacjax.storage import format1, format3, format4, format5
 
 Document = tuple[dict[str, Any], dict[str, Arrays]]
 """A file's header, and the arrays of each group."""
@@ -21,12 +21,14 @@ SCHEMAS: dict[int, Any] = {
     2: format1.HEADER,
     3: format3.HEADER,
     4: format4.HEADER,
+    5: format5.HEADER,
 }
 # From each format but the newest to the next.
 MIGRATIONS: dict[int, Callable[[Document], Document]] = {
     1: lambda document: document,
     2: _with_blanks,
     3: lambda document: (format4.from_format3(document[0]), document[1]),
+    4: lambda document: (format5.from_format4(document[0]), document[1]),
 }
 
 

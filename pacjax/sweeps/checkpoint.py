@@ -24,14 +24,19 @@ class Checkpoint:
     """
 
     def __init__(
-        self, path: PathLike, priors: Mapping[Any, Any], study: Study, options: Options
+        self,
+        path: PathLike,
+        priors: Mapping[Any, Any],
+        study: Study,
+        options: Options,
+        reserve: int | None,
     ) -> None:
         self.path = path
         self.priors = priors
         self.study = study
         self.options = options
         self.spelled = dict(zip(priors, comparisons.spell(priors), strict=True))
-        self.made_from = checkpoints.provenance(priors, study, options)
+        self.made_from = checkpoints.provenance(priors, study, options, reserve)
         self.files: dict[Any, bytes] = {}
 
     def _key(self, name: Any) -> str:

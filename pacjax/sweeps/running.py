@@ -10,18 +10,20 @@ import pandas as pd
 
 from pacjax import devices
 from pacjax.analysis import analyze_study
-from pacjax.certificate.baselines import COMMONEST
+from pacjax.certificate.baselines import COMMONEST, CONSTANT
 from pacjax.data.options import Options
 from pacjax.data.study import Study
 from pacjax.errors import CHEAPER
 from pacjax.progress.bar import keeping, naming, worth_keeping
+from pacjax.report import style
 from pacjax.result import Result
 from pacjax.storage import comparisons
+from pacjax.storage.columns import TABLE_COLUMNS
+from pacjax.sweeps.differences import Pairing
 
 _FIGURES = ["bound", "target", "log_mass", "log_mass_se", "kl", "train_loss", "test_loss"]
-_NORMALIZER = ["log_normalizer", "log_normalizer_se"]
-_COLUMNS = [*_FIGURES, "gap", "diagnostics", "seconds", "tied_with", "error"]
-_COLUMNS += ["kl_per_row", COMMONEST, *_NORMALIZER]
+_FIGURES += ["log_normalizer", "log_normalizer_se"]
+_FIGURES += ["estimated_loss", "estimated_loss_se", "test_loss_se"]
 _WORDS = {"target": "", "diagnostics": "failed", "tied_with": "", "error": ""}
 INTERRUPTED = "Interrupted before it was done."
 Failures = dict[Any, dict[str, Any]]
@@ -32,8 +34,9 @@ def analyze_each(
     options: Options,
     done: tuple[dict[Any, Result], Failures] | None = None,
     keep: Callable[[Any, dict[Any, Result], Failures], None] = lambda *_: None,
+    reserve: int | None = None,
 ) -> tuple[dict[Any, Result], Failures]:
-    """The results, with δ divided among all jobs, and a row for each job that has none.
+    """The results, with δ divided among all jobs or by ``reserve``, and a row for each other job.
 
     Jobs that are ``done`` are not run again. ``keep`` is called after each of the others.
     """
@@ -46,12 +49,20 @@ def analyze_each(
             if results:
                 worth_keeping.set()
             began, clock = time.perf_counter(), options.clock.part(1 / (len(waiting) - place))
-            own = dataclasses.replace(options, num_priors=len(jobs), clock=clock)
+            own = dataclasses.replace(
+                options,
+                num_priors=reserve or len(jobs),
+                num_timed=len(jobs),
+                is_compared=True,
+                clock=clock,
+            )
             prior, study = jobs[name]
             try:
                 with naming(name):
                     results[name] = analyze_study(prior, study(), own)
+                    results[name]._estimate()  # now, so that later priors' clocks count its time
             except KeyboardInterrupt:
+                results.pop(name, None)
                 if not (results and devices.is_alone()):
                     raise
                 break
@@ -66,13 +77,27 @@ def analyze_each(
     return results, failed
 
 
+def loss_name(results: Mapping[Any, Result]) -> str:
+    """Of the loss that they all certify."""
+    return next((style.loss_name(result.settings) for result in results.values()), "loss")
+
+
 def ranked(results: dict[Any, Result]) -> dict[Any, Result]:
     return dict(sorted(results.items(), key=lambda item: item[1].bound))
 
 
-def tabulate(results: dict[Any, Result], failed: Failures) -> pd.DataFrame:
-    rows = {name: _row(name, results) for name in results} | failed
-    return pd.DataFrame(list(rows.values()), comparisons.prior_index(rows), _COLUMNS)
+def tabulate(results: dict[Any, Result], failed: Failures, *, paired: bool = True) -> pd.DataFrame:
+    """``paired`` results are of the same rows and tightest first, and get their ties."""
+    rows = {name: _row(result) for name, result in results.items()}
+    if paired and results:
+        pairing, best = Pairing(results), next(iter(results))
+        for name, row in rows.items():
+            row["behind"] = row["bound"] - results[best].bound
+            row["behind_se"] = pairing.bound_error(name, best)
+            row["tied_with"] = ", ".join(map(str, pairing.tied_with(name)))
+    rows |= failed
+    table = pd.DataFrame(list(rows.values()), comparisons.prior_index(rows), TABLE_COLUMNS)
+    return table if paired else table.drop(columns=["tied_with", "behind", "behind_se"])
 
 
 def _verdict(result: Result) -> str:
@@ -83,22 +108,14 @@ def _verdict(result: Result) -> str:
     return "see warnings" if result.warnings else "ok"
 
 
-def _row(name: Any, results: dict[Any, Result]) -> dict[str, Any]:
-    result = results[name]
-    test_loss = math.nan if result.test_loss is None else result.test_loss
-
-    def is_tied(other: Result) -> bool:
-        error = math.hypot(result._draws.bound_se, other._draws.bound_se)
-        return other is not result and abs(other.bound - result.bound) <= 2 * error
-
-    figures = {figure: getattr(result, figure) for figure in _FIGURES + _NORMALIZER}
-    return figures | {
-        "test_loss": test_loss,
-        "gap": result.bound - test_loss,
+def _row(result: Result) -> dict[str, Any]:
+    row = {figure: getattr(result, figure) for figure in _FIGURES}
+    row |= {name: result.baselines[name] for name in (COMMONEST, CONSTANT)}
+    row = {name: math.nan if value is None else value for name, value in row.items()}
+    return row | {
+        "gap": result.bound - row["test_loss"],
         "diagnostics": _verdict(result),
         "seconds": result.seconds,
-        "tied_with": ", ".join(str(key) for key, other in results.items() if is_tied(other)),
         "error": "",
         "kl_per_row": result.kl / result.num_certified,
-        COMMONEST: math.nan if (baseline := result.baselines[COMMONEST]) is None else baseline,
     }

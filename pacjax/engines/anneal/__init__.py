@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from pacjax import devices
-from pacjax.engines.anneal import forecast, pacing
+from pacjax.engines.anneal import folding, forecast, pacing
 from pacjax.engines.anneal.potential import Terrain
 from pacjax.engines.anneal.route import Route
 from pacjax.engines.anneal.run import Schedule, run
@@ -25,7 +25,8 @@ class Anneal(Engine):
 
     @functools.cached_property
     def _search(self) -> Search:
-        terrain = Terrain.of(*self.problem.model)
+        weights = self.problem.weights if self.problem.options.is_balanced else None
+        terrain = Terrain.of(*self.problem.model, weights)
         return Search(terrain, self.events, self.problem.options, self.tick)
 
     def pilot(self, goal: Goal) -> Candidate:
@@ -93,4 +94,6 @@ class Anneal(Engine):
             num_stages,
             functools.partial(run, schedule),
             lacks="stages for the length of the path" if is_short else "",
+            left_out=folding.folds(self.problem, schedule, num_runs, self._search),
+            refits=True,
         )

@@ -118,6 +118,8 @@ def inspect(
     check_loss_range(float(seen.losses.min()), float(seen.losses.max()))
     guided = not np.nan_to_num(seen.by_loss).any() and bool((terrain.rows.index >= 0).all())
     costs = _costs(seen.wrong, seen.losses) if guided else None
+    if terrain.weights is not None:
+        costs = terrain.weights[:num_rows].astype(np.float64)
     gradients = seen.by_loss if costs is None else seen.by_gaps
     gradients = np.nan_to_num(gradients, False, posinf=0, neginf=0) if gradients.size else 0 * z
     smooth = gradients.any(axis=0)

@@ -88,6 +88,22 @@ class Path(NamedTuple):
         """The number of each leg's first stage, and last the number of all stages."""
         return np.append(0, np.cumsum(self.num_stages))
 
+    def hastened(self, share: float) -> "Path":
+        """With that share of the stages, but at least one for each leg."""
+        num_stages = np.maximum(np.round(share * self.num_stages).astype(int), 1)
+        num_stages[0] = self.num_stages[0]  # it draws the particles
+        return self._replace(num_stages=num_stages)
+
+    def without_last(self, num_legs: int) -> "Path":
+        kept = slice(len(self.num_stages) - num_legs)
+        by_leg = {name: part[kept] for name, part in self._asdict().items() if name != "axes"}
+        return self._replace(**by_leg)
+
+    @property
+    def num_segments(self) -> int:
+        """The fewest that it can be cut into."""
+        return int(np.ceil(np.bincount(self.epochs) / _MOST_LEGS).sum())
+
     def segment(self, first: int, stop: int, axes: np.ndarray) -> tuple[Segment, np.ndarray]:
         """As many of those stages as fit one segment, for particles held along ``axes``.
 

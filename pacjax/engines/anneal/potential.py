@@ -64,9 +64,13 @@ class Terrain:
     """1 to divide a particle's gaps by their own size, or 0. None if that is never done."""
     tiles: Any = None
     """The same terrain for a few rows at a time, stacked; None if all are taken at once."""
+    weights: Any = None
+    """Per row, what its loss counts; None if each counts 1."""
 
     @classmethod
-    def of(cls, classifiers: ModelClassifiers, rows: Rows) -> "Terrain":
+    def of(
+        cls, classifiers: ModelClassifiers, rows: Rows, weights: np.ndarray | None = None
+    ) -> "Terrain":
         hypotheses, size = classifiers.hypotheses, padded_size(len(rows.x))
         dtype, walls = hypotheses.dtype, (np.arange(size) < len(rows.x))[None]
         rows = Rows(*(padded(part, size) for part in working_rows(rows, dtype)))
@@ -82,7 +86,14 @@ class Terrain:
             caps=NO_CAP * ones,
             limit=dtype.type(0),
             arrangement=Arrangement.whole(hypotheses.num_noise),
+            weights=None if weights is None else padded(weights, size).astype(dtype),
         )
+
+    def without(self, is_left_out: np.ndarray) -> "Terrain":
+        """With those rows as padding, and as much less loss allowed."""
+        is_kept = ~padded(is_left_out, len(self.scales))
+        limit = self.limit * (1 - is_left_out.mean()).astype(self.limit.dtype)
+        return dataclasses.replace(self, walls=self.walls & is_kept, limit=limit)
 
 
 def tiled(terrain: Terrain, size: int) -> Terrain:
@@ -108,6 +119,7 @@ def tiled(terrain: Terrain, size: int) -> Terrain:
         scales=cut(terrain.scales),
         caps=cut(terrain.caps),
         inputs=tuple(inputs),
+        weights=None if terrain.weights is None else cut(terrain.weights),
     )
     return dataclasses.replace(terrain, tiles=settled(tiles))
 
@@ -121,6 +133,7 @@ class _TileRows(NamedTuple):
     caps: Any
     inputs: tuple[tuple[Any, Any], ...]
     """Flattened, since XLA is slow to take a tile out of a stack of thin matrices."""
+    weights: Any
 
     def of(self, terrain: Terrain) -> Terrain:
         widths = [block.width for block in terrain.arrangement.blocks if block.folded]
@@ -136,6 +149,7 @@ class _TileRows(NamedTuple):
             caps=self.caps,
             arrangement=dataclasses.replace(terrain.arrangement, inputs=inputs),
             tiles=None,
+            weights=self.weights,
         )
 
 
@@ -163,6 +177,8 @@ def gaps_and_losses(
         losses = (terrain.walls & ~(gaps > 0)).any(axis=1).astype(scores.dtype)
     else:
         losses = jnp.where(terrain.walls.any(axis=0), terrain.loss(scores, terrain.rows.y), 0)
+    if terrain.weights is not None:
+        losses = losses * terrain.weights
     return gaps * terrain.scales, losses
 
 

@@ -15,7 +15,7 @@ from pacjax.engines.anneal.path import Path
 from pacjax.engines.anneal.potential import Terrain
 from pacjax.engines.anneal.rotations import Rotation
 from pacjax.engines.contract import Run
-from pacjax.progress.bar import Tick
+from pacjax.progress.bar import Tick, untracked
 
 
 class Schedule(NamedTuple):
@@ -49,6 +49,23 @@ class _Kept(NamedTuple):
 
 def run(schedule: Schedule, keys: Sequence[Key], tick: Tick) -> list[Run]:
     """Counted runs, split over the devices. Each is a pure function of the schedule and its key."""
+    ends = _follow(schedule, keys, tick)
+    return [_finish(schedule, key, *end) for key, end in zip(keys, ends, strict=True)]
+
+
+def uncounted_run(schedule: Schedule, key: Key) -> np.ndarray:
+    """Equally weighted particles from where a run stops, just short of the target.
+
+    Reweighting a hasty run to the target could leave it no particle at all.
+    """
+    ((_, kept),) = _follow(schedule, [key], untracked)
+    weights = np.exp(kept.log_weights.astype(np.float64))
+    picks = resample(weights if weights.any() else weights + 1, schedule.num_draws)
+    return _noise(schedule, kept, picks, np.random.default_rng(key))
+
+
+def _follow(schedule: Schedule, keys: Sequence[Key], tick: Tick) -> list[tuple[np.ndarray, _Kept]]:
+    """For each key: ln Ẑ along the path, and the particles of the passes."""
     path = schedule.path
     bounds = path.bounds
     mesh = devices.mesh_for(len(keys))
@@ -80,8 +97,7 @@ def run(schedule: Schedule, keys: Sequence[Key], tick: Tick) -> list[Run]:
     # The first leg and the passes gain nothing.
     log_masses = np.cumsum(np.concatenate(gains), axis=0)[bounds[2 : -schedule.num_passes] - 1]
     return [
-        _finish(schedule, key, log_masses[:, k], jax.tree.map(lambda part, k=k: part[k], every))
-        for k, key in enumerate(keys)
+        (log_masses[:, k], jax.tree.map(lambda part, k=k: part[k], every)) for k in range(len(keys))
     ]
 
 

@@ -1,7 +1,6 @@
 """Which target to condition on, and a path that reaches it."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -53,6 +52,8 @@ class Search:
         self.num_rows, self._clock = events.maurer.num_rows, options.clock
         self._undecided = self.terrain.scale_free is not None
         self.glimpse, self._attempts = Glimpse(), itertools.count()
+        self.num_legs = 0
+        """That all pilots have taken so far."""
 
     def find(self, goal: Goal) -> tuple[Route, float]:
         """A route, and about the bound that it gives; infinite if it falls short of the goal."""
@@ -99,10 +100,11 @@ class Search:
             caps = padded(np.maximum(price * self.costs, LEAST_CAP), len(caps)).astype(dtype)
         terrain = dataclasses.replace(self.terrain, limit=dtype.type(limit), caps=caps)
         stream = self._seed, next(self._attempts)
-        after_leg = functools.partial(
-            pace, most_stages=self.work.num_pilot_stages, clock=self._clock, tick=self._tick
-        )
-        return Pilot(terrain, self._rotations, self.work, stream, self._tick, after_leg)
+        return Pilot(terrain, self._rotations, self.work, stream, self._tick, self._after_leg)
+
+    def _after_leg(self, pilot: Pilot) -> None:
+        self.num_legs += 1
+        pace(pilot, most_stages=self.work.num_pilot_stages, clock=self._clock, tick=self._tick)
 
     def _tighten(self, pilot: Pilot, stop: Callable[[], bool]) -> None:
         """Raise the price of loss over the limit, doubling it, until ``stop``."""

@@ -84,21 +84,23 @@ class GaussianEngine(Engine):
     def _pilot(self) -> Candidate | None:
         # optax is slow to import
         from pacjax.engines.gaussian import model, process
+        from pacjax.engines.gaussian.cavities import Cavities
         from pacjax.engines.gaussian.design import Design
         from pacjax.engines.gaussian.fit import Fitter
         from pacjax.engines.gaussian.picker import NUM_RUNS, Picker
 
         family, rows, options = self.problem.family, self.problem.rows, self.problem.options
         assert isinstance(family, ProcessFamily | ModelFamily)
-        loss = family.guard.loss if isinstance(family, ProcessFamily) else family.classifiers.loss
+        loss = family.loss
         rng, has_classes = generator(options.seed, PILOT, _STREAM), bool((rows.index >= 0).all())
         order, sampled = rng.permutation(len(rows.x)), _SAMPLED_SHARE * _is_sampled(self.problem)
         event, clock = self.events.maurer, options.clock
+        weights = self.problem.weights
 
         def scout(
             linear: "Linear", numbers: np.ndarray, cost: float
         ) -> tuple["Fitted", np.ndarray]:
-            design = Design(linear, rows, numbers, loss, self.tick)
+            design = Design(linear, rows, weights, numbers, loss, self.tick)
             fitter = Fitter(design, event, cost, _SCOUT_THOROUGHNESS, clock.part(_SCOUT_TIME))
             return fitter.fit(_SCOUT_ROUNDS, has_classes), design.numbers
 
@@ -109,12 +111,13 @@ class GaussianEngine(Engine):
             space, linear = found
         else:
             return None
-        design = Design(linear, rows, order, loss, self.tick, final=True)
+        design = Design(linear, rows, weights, order, loss, self.tick, final=True)
         # The certificate passes over the rows as the design did.
         spare = clock.left - _CERTIFYING * design.seconds
         fitter = Fitter(design, event, -space.log_share, options.effort, Clock(_FIT_TIME * spare))
         num_rounds = max(math.ceil(_NUM_ROUNDS * options.effort**0.5), _SCOUT_ROUNDS)
         fit = devices.agree(fitter.fit(num_rounds, has_classes))
+        cavities = Cavities.of(design, fit.posterior, fit.price, self.problem)
         spare = clock.left - _CERTIFYING * design.seconds
         picker = Picker.of(
             space, design, fit.posterior, fit.price, options.effort, _FIT_TIME * spare
@@ -126,7 +129,8 @@ class GaussianEngine(Engine):
             family=space.family,
             sampled=sampled,
             notes=space.notes,
+            left_out=cavities,
         )
-        noisy = loss is None and fit.seen.at_mean >= _NOISY * fit.bound * len(order)
-        noisy = noisy and fit.posterior.kl <= _MOST_NOISY_KL * len(order)
+        noisy = loss is None and fit.seen.at_mean >= _NOISY * fit.bound * design.total_weight
+        noisy = noisy and fit.posterior.kl <= _MOST_NOISY_KL * design.total_weight
         return Candidate(Forecast(fit.bound, conclusive=noisy), lambda: plan)

@@ -31,7 +31,7 @@ class Chunk(NamedTuple):
     residuals: Any
     """(rows, readings): the means at zero weights, and the variances that no weight controls."""
     real: Any
-    """1 for a row, 0 for padding."""
+    """Each row's weight, which is 0 for padding."""
     y: Any
     own: Any
     flips: Any
@@ -54,7 +54,7 @@ class Spread(NamedTuple):
 
 
 @functools.cache
-def _nodes(num_scores: int) -> np.ndarray:
+def standard_nodes(num_scores: int) -> np.ndarray:
     """(nodes, scores): standard normal points, evenly spread and symmetric."""
     if num_scores == 1:
         return special.ndtri((np.arange(_FEW_NODES)[:, None] + 0.5) / _FEW_NODES)
@@ -77,7 +77,7 @@ def _errors(means: Array, variances: Array) -> Array:
 def _risks(chunk: Chunk, means: Array, spread: Spread) -> Array:
     if (table := spread.table) is None:
         return _errors(means, spread.variances)
-    nodes = _nodes(means.shape[1]).astype(means.dtype)
+    nodes = standard_nodes(means.shape[1]).astype(means.dtype)
     # Importance weights of the nodes: ln N(node; means, variances) less their own log density.
     linear = table.deviations * (means - table.means) / spread.variances
     square = (1 - table.deviations**2 / spread.variances) / 2
@@ -137,13 +137,68 @@ def survey(
 
     value, (pulls, by_variance) = jax.value_and_grad(total, (0, 1))(means, spread.variances)
     convex = sharpness**2 * _log_losses(chunk, sharpness * means)[1] * chunk.real[:, None]
-    bends = jnp.where(sharpness > 0, convex, 2 * by_variance).reshape(len(chunk.loadings), -1)
-    head, rest = chunk.loadings[:, :top], chunk.loadings[:, top:]
-    block = (bends[:, :, None] * head[:, None, :]).reshape(len(head), -1).T @ head
+    bends = jnp.where(sharpness > 0, convex, 2 * by_variance)
     at_mean = ~(means > 0).all(axis=1) if loss is None else _read(chunk, means[None], loss)[0]
     pulls = (jnp.abs(pulls) * jnp.sqrt(spread.variances)).sum(axis=1)
-    sums = block.reshape(-1, top, top), bends.T @ rest**2
-    return Sums(value, chunk.real @ at_mean, pulls, *sums)
+    return Sums(value, chunk.real @ at_mean, pulls, *curvature_of(chunk, bends, bends, top))
+
+
+@functools.partial(jax.jit, static_argnames="top")
+def curvature_of(chunk: Chunk, of_top: Array, of_tail: Array, top: int) -> tuple[Array, Array]:
+    """As a `Sums` holds it, from each reading's own in the leading directions and the others."""
+    of_top = of_top.reshape(len(chunk.loadings), -1)
+    of_tail = of_tail.reshape(len(chunk.loadings), -1)
+    head, rest = chunk.loadings[:, :top], chunk.loadings[:, top:]
+    block = (of_top[:, :, None] * head[:, None, :]).reshape(len(head), -1).T @ head
+    return block.reshape(-1, top, top), of_tail.T @ rest**2
+
+
+class Moments(NamedTuple):
+    """Of each reading under the Gaussian, all (rows, readings)."""
+
+    means: Any
+    top_variances: Any
+    """The part that can narrow for one row alone: mostly the leading directions'."""
+    tail_variances: Any
+    """The rest of what the weights control."""
+    residuals: Any
+    prior_variances: Any
+    """What ``top_variances`` are under the prior."""
+    slopes: Any
+    curvatures: Any
+    """Of the row's own expected loss, by the reading's mean."""
+
+    @property
+    def variances(self) -> Any:
+        return self.top_variances + self.tail_variances + self.residuals
+
+
+@jax.jit
+def moments(
+    chunk: Chunk, weights: Array, spread: Spread, tail: Array, num_columns: Array
+) -> Moments:
+    """``tail`` is as for `spread_of`, and each reading loads on ``num_columns`` columns."""
+
+    def total(means: Array, variances: Array) -> Array:
+        return _risks(chunk, means, spread._replace(variances=variances)).sum()
+
+    means = _means(chunk, weights)
+    slopes, by_variance = jax.grad(total, (0, 1))(means, spread.variances)
+    head, rest = jnp.split(chunk.loadings**2, [chunk.loadings.shape[1] - tail.shape[1]], axis=1)
+    # A row that loads on few of the other directions narrows them as it does the leading ones.
+    concentrated = jnp.sqrt(rest**2 @ tail.T**2)
+    tail_variances = jnp.maximum(rest @ tail.T - concentrated, 0).reshape(means.shape)
+    prior_variances = head.sum(axis=1) + jnp.linalg.norm(rest, axis=1)
+    prior_variances = num_columns * prior_variances.reshape(len(means), -1)
+    return Moments(
+        means=means,
+        top_variances=jnp.maximum(spread.variances - chunk.residuals - tail_variances, 0),
+        tail_variances=tail_variances,
+        residuals=chunk.residuals,
+        prior_variances=jnp.broadcast_to(prior_variances, means.shape),
+        slopes=slopes,
+        curvatures=2 * by_variance,
+    )
 
 
 @jax.jit
@@ -164,7 +219,7 @@ def _read(chunk: Chunk, scores: Array, loss: Loss) -> Array:
 def tabulate(chunk: Chunk, weights: Array, variances: Array, loss: Loss) -> Nodes:
     means, size = _means(chunk, weights), variances.shape[1]
     deviations = chunk.flips * jnp.sqrt(variances) * _WIDENING ** (1 / size)
-    scores = means + deviations * _nodes(size).astype(means.dtype)[:, None, :]
+    scores = means + deviations * standard_nodes(size).astype(means.dtype)[:, None, :]
     return Nodes(means, deviations, _read(chunk, scores, loss).T)
 
 

@@ -15,7 +15,7 @@ from scipy import linalg
 from pacjax import devices
 from pacjax.data.arrays import Rows, padded
 from pacjax.engines.gaussian import chunks
-from pacjax.engines.gaussian.chunks import Chunk, Spread, Sums
+from pacjax.engines.gaussian.chunks import Chunk, Moments, Spread, Sums
 from pacjax.engines.gaussian.posterior import Curvature, Posterior
 from pacjax.engines.gaussian.readings import Contrasts, as_leads, rivals
 from pacjax.families.losses import Loss, check_loss_range
@@ -90,6 +90,7 @@ def _power_of_two(size: float) -> int:
 class Design:
     """``numbers`` are the certified rows to use. Those that come first choose the directions.
 
+    ``weights`` say what each certified row's loss counts.
     If it is ``final``, every process must make it, and all take the first one's directions.
     """
 
@@ -97,12 +98,14 @@ class Design:
         self,
         linear: Linear,
         rows: Rows,
+        weights: np.ndarray,
         numbers: np.ndarray,
         loss: Loss | None,
         tick: Tick,
         final: bool = False,
     ) -> None:
         self.loss, self.num_rows, self.tick = loss, len(numbers), tick
+        self.total_weight = max(round(weights[numbers].sum()), 1)
         began = time.perf_counter()
         self.dtype, per_row = devices.working_dtype(), linear.at(numbers[:1]).values.shape[1]
         found = _directions(linear, numbers, per_row)
@@ -130,6 +133,7 @@ class Design:
         def make(place: int) -> Chunk:
             taken = padded(self._numbers[place], length)
             chunk = self._chunk(place, linear.at(taken), rows.index[taken], turn)
+            chunk = chunk._replace(real=chunk.real * weights[taken].astype(self.dtype))
             tick()
             chunk = chunk if labels is None else chunk._replace(y=labels[taken])
             return jax.device_put(chunk, own[place % len(own)])
@@ -222,6 +226,41 @@ class Design:
             pulls.append(one.pulls[: len(numbers)])
         total, at_mean = (math.fsum(one[field] for one in found) for field in (0, 1))
         return Sums(total, at_mean, np.concatenate(pulls), None, None), bends
+
+    def moments(self, posterior: Posterior) -> Moments:
+        """On the host, in the order of the certified rows. It must hold all of those."""
+        spreads = self.spreads(posterior)
+        covariance = posterior.covariance()
+
+        def of_chunk(place: int, chunk: Chunk, weights: Any) -> Moments:
+            readings = self._readings[place]
+            tail = readings.covariances(covariance)[1].astype(self.dtype)
+            num_columns = self.dtype.type(1 if readings.own is None else 2)
+            found = chunks.moments(chunk, weights, spreads[place], tail, num_columns)
+            return Moments(*(np.asarray(part)[: len(self._numbers[place])] for part in found))
+
+        order = np.argsort(self.numbers)
+        each = self._each(of_chunk, posterior.mean)
+        return Moments(*(np.concatenate(parts)[order] for parts in zip(*each, strict=True)))
+
+    def posterior_under(self, top: np.ndarray, tail: np.ndarray, num_top: int) -> Posterior:
+        """With zero mean, if each certified row's readings add that much to the precision.
+
+        ``top`` is what they add in the leading directions, and ``tail`` in the others.
+        """
+        num_columns, width = self.shape
+        zeros = np.zeros(self.shape)
+
+        def of_chunk(place: int, chunk: Chunk, _: Any) -> Any:
+            numbers = self._numbers[place]
+            padding = (0, len(chunk.real) - len(numbers)), (0, 0)
+            own = (np.pad(bends[numbers], padding).astype(self.dtype) for bends in (top, tail))
+            return jax.device_get(chunks.curvature_of(chunk, *own, num_top))
+
+        curvature = Curvature.flat(num_columns, num_top, width)
+        for parts, readings in zip(self._each(of_chunk, zeros), self._readings, strict=True):
+            readings.add_curvature(curvature, *parts)
+        return Posterior.of(zeros, curvature)
 
     def totals(self, draws: np.ndarray) -> np.ndarray:
         """About the total loss of each draw of the weights."""

@@ -97,7 +97,7 @@ class Fitter:
         clock: Clock = NO_LIMIT,
     ) -> None:
         self.cost, self._clock, self._round_seconds = cost, clock, 0.0
-        self.design, self.event = design, event._replace(num_rows=design.num_rows)
+        self.design, self.event = design, event._replace(num_rows=design.total_weight)
         num_columns, width = design.shape
         affordable = math.sqrt(thoroughness * _TOP_WORK / design.num_readings)
         wanted = max(design.num_rows / _ROWS_PER_TOP, _TOP_PER_COLUMN * num_columns)
@@ -118,7 +118,7 @@ class Fitter:
                 f"The Gaussian fit passed the range of {self.design.dtype}. Rescale the rows or "
                 'the labels by a constant, or call jax.config.update("jax_enable_x64", True).'
             )
-        m = self.design.num_rows
+        m = self.design.total_weight
         loss = min(max(seen.total / m, 0.0), 1.0)
         bound = self.event.certificate(loss, posterior.kl + self.cost)
         # Near 1 the bound flattens, and would let KL grow at no cost.

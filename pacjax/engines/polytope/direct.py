@@ -3,6 +3,7 @@
 That set is a polytope, which can often be sampled directly. The pilot decides.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -12,11 +13,23 @@ from jax import Array
 from scipy import special
 
 from pacjax import devices
-from pacjax.data.arrays import as_working, padded, padded_size
+from pacjax.data.arrays import as_working, first_equal_row, padded, padded_size
 from pacjax.data.randomness import PILOT, Key, generator
 from pacjax.devices import spans
-from pacjax.engines.contract import Candidate, Engine, Forecast, Glimpse, Goal, Plan, Run, Target
+from pacjax.engines.contract import (
+    Candidate,
+    Engine,
+    Forecast,
+    Glimpse,
+    Goal,
+    LeftOut,
+    Plan,
+    Problem,
+    Run,
+    Target,
+)
 from pacjax.engines.polytope import sampler
+from pacjax.engines.polytope.cavities import Cavities, left_out
 from pacjax.engines.polytope.walls import Cuts, Walls
 from pacjax.families.model.hypotheses import Hypotheses
 from pacjax.families.process.ep import Sites
@@ -38,6 +51,8 @@ _WANTED_ESS, _LEAST_ESS, _DEAR = 300, 32, 1 / 20
 _MAX_VALUES, _MAX_SWEEP = 2e7, 2e9
 # For a glimpse of soft targets: the first blur as a share of a typical variance, and its growth.
 _FIRST_BLUR, _BLUR_GROWTH, _MAX_BLURS = 0.25, 8, 12
+# A cavity keeps at least this share of its wall's precision.
+_LEAST_KEPT = 1e-9
 _NOTE = "The prior is linear in its noise, so the version space was sampled without annealing."
 
 
@@ -76,12 +91,13 @@ class Direct(Engine):
         with devices.one_blas_thread():
             if (found := devices.agree(self.find(goal))) is None:
                 return None
-        polytope, forecast = found
+        polytope, forecast, walls, sites = found
         num_steps = math.ceil(polytope.num_draws / _BATCH)
         plan = Plan(Target.within(0), polytope.run, _NUM_RUNS, num_steps, notes=(_NOTE,))
+        plan = plan._replace(left_out=functools.partial(_left_out, self.problem, walls, sites))
         return Candidate(forecast, lambda: plan)
 
-    def find(self, goal: Goal) -> tuple[Polytope, Forecast] | None:
+    def find(self, goal: Goal) -> tuple[Polytope, Forecast, Walls, Sites] | None:
         (classifiers, rows), options = self.problem.model, self.problem.options
         hypotheses, signs = classifiers.hypotheses, 2.0 * rows.index - 1
         x = padded(as_working(rows.x, hypotheses.dtype), padded_size(len(signs)))
@@ -102,7 +118,7 @@ class Direct(Engine):
         num_draws = math.ceil(max(wanted, _LEAST_ESS) * _BATCH / ess)
         soft = self._glimpse(walls, lengths, sites) if goal.patience < math.inf else Glimpse()
         forecast = Forecast(self.events.hard_bound(-log_mass), soft)
-        return Polytope(cuts, basis, num_draws, hypotheses.dtype), forecast
+        return Polytope(cuts, basis, num_draws, hypotheses.dtype), forecast, walls, sites
 
     def _glimpse(self, walls: Walls, lengths: np.ndarray, sites: Sites) -> Glimpse:
         """Blur the walls more and more, until the bound of the fit turns upward."""
@@ -113,10 +129,29 @@ class Direct(Engine):
             mean, factor, seen = walls.gaussian(sites)
             kl = (np.sum(factor**2) + mean @ mean - len(mean)) / 2 - np.log(np.diag(factor)).sum()
             errors = special.ndtr(-seen.distances)
-            if (found := Glimpse(self.events.soft_bound(errors.sum(), kl), errors.mean())) >= best:
+            total = errors @ self.problem.weights
+            found = Glimpse(self.events.soft_bound(total, kl), total / self.events.maurer.num_rows)
+            if found >= best:
                 break
             best, noise = found, _BLUR_GROWTH * noise
         return best
+
+
+def _left_out(problem: Problem, walls: Walls, sites: Sites, price: float) -> LeftOut:
+    """EP counts a wall again for each row that has it, so it is fitted to the distinct ones."""
+    same = first_equal_row(problem.rows.x) if problem.copies is None else problem.copies
+    _, firsts, places = np.unique(same, return_index=True, return_inverse=True)
+    if len(firsts) < len(places):
+        walls = Walls(walls.normals[firsts], walls.offsets[firsts])
+        sites = walls.fit() or Sites(*(np.bincount(places, part) for part in sites))
+    else:
+        firsts = places = np.arange(len(places))
+    normals, heights = walls.gaussian(sites)[2]
+    variances = np.square(normals).sum(axis=1)
+    variances /= np.maximum(1 - sites.precisions * variances, _LEAST_KEPT)
+    signs = 2 * problem.rows.index[firsts] - 1
+    cavities = Cavities(signs * (heights - variances * sites.slopes), variances)
+    return left_out(problem, cavities, places, price)
 
 
 @Shared

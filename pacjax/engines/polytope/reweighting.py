@@ -13,6 +13,7 @@ from scipy import linalg, special
 
 from pacjax.engines.contract import Run, Target
 from pacjax.engines.polytope import sampler
+from pacjax.engines.polytope.cavities import Cavities
 from pacjax.families.process.ep import Sites
 from pacjax.families.process.latent import Latent
 from pacjax.families.process.matrices import cholesky, row_scales
@@ -31,6 +32,8 @@ class Recipe(NamedTuple):
     """The noise added while sampling, in each score's standard deviations."""
     sites: Sites
     order: np.ndarray
+    cavities: Cavities | None = None
+    """Of the fit that gave the sites. No run reads them."""
 
 
 class Prepared(NamedTuple):

@@ -12,6 +12,7 @@ from scipy import optimize, special
 from pacjax.bounds.events import Events, best_temperature
 from pacjax.data.randomness import PILOT, generator
 from pacjax.engines.contract import Glimpse, Goal, Target
+from pacjax.engines.polytope.cavities import Cavities
 from pacjax.engines.polytope.reweighting import Prepared, Recipe, prepare, run
 from pacjax.families.process.ep import Propagation, Sites, tilt
 from pacjax.families.process.latent import Latent
@@ -59,10 +60,12 @@ class Trial(NamedTuple):
 class Trials:
     def __init__(self, latent: Latent, events: Events, seed: int, tick: Tick) -> None:
         self.latent, self.events, self.seed, self.tick = latent, events, seed, tick
-        self.num_rows, self.freedom = len(latent.places), latent.freedom()
+        self.num_rows, self.freedom = events.maurer.num_rows, latent.freedom()
         self.regular = self.freedom >= _SINGULAR
         self.fewest_errors, self.glimpse, self._num_trials = math.inf, Glimpse(), 0
         self._last: Prepared | None = None
+        weights = np.concatenate([latent.num_positive, latent.num_negative])
+        self._least_cost = min(weights[weights > 0].min(), 1.0)
 
     def find(self, goal: Goal) -> Trial | None:
         """None if the goal was missed."""
@@ -118,7 +121,8 @@ class Trials:
         slopes, precisions = fit.sites
         sites = Sites(slopes, precisions * (1 if self.regular else _SINGULAR_SHARE))
         # Rows that the others would get wrong go first, while the particles can still adapt.
-        trial = self._measure(Recipe(target, price, blur, sites, np.argsort(fit.z, kind="stable")))
+        order = np.argsort(fit.z, kind="stable")
+        trial = self._measure(Recipe(target, price, blur, sites, order, Cavities.of(fit)))
         doubtful = len(slopes) <= _TINY or (len(slopes) <= _SMALL and trial.variance > 1)
         if blur == 0 and price == math.inf and doubtful:
             allowed = max(_CLEARLY * trial.variance, float(trial.variance > _NEARLY_EXACT))
@@ -176,7 +180,7 @@ class Trials:
         trials = []
         for blur in self._blurs():
             with contextlib.suppress(np.linalg.LinAlgError):
-                if limit >= 1:
+                if limit >= self._least_cost:
                     trials.append(self._within(limit, blur))
                 else:
                     fit, _ = self._fit(blur, math.inf, None)

@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from pacjax import devices
-from pacjax.engines.contract import Candidate, Engine, Forecast, Goal, Plan, Problem
+from pacjax.engines.contract import Candidate, Engine, Forecast, Goal, LeftOut, Plan, Problem
 from pacjax.engines.polytope import sampler
-from pacjax.engines.polytope.reweighting import run
+from pacjax.engines.polytope.cavities import Cavities, left_out
+from pacjax.engines.polytope.reweighting import Recipe, run
 from pacjax.engines.polytope.search import NUM_KEPT, Trial, Trials
+from pacjax.families.process.ep import Propagation, Signs
 from pacjax.families.process.family import ProcessFamily
 from pacjax.families.process.latent import Latent
+from pacjax.families.process.matrices import submatrix
 from pacjax.progress.clock import timed
 
 # Up to that many rows runs cost next to nothing, and more of them steady the standard error.
@@ -37,6 +40,12 @@ _FEWEST_PRODUCTS, _AMPLE_PRODUCTS, _TIMED_SIZE = 5, 20, 768
 _SECONDS_BY_ROW = 4e-3
 # And the factorisations', for the cube of the rows.
 _SECONDS_BY_CUBE = 8e-11
+# A fit for left-out copies: its most sweeps,
+_MOST_SWEEPS = 30
+# the change of its sites at which it has settled,
+_SETTLED = 0.03
+# and the share of a score's variance that is added, since two groups may have one input.
+_LEAST_NOISE = 1e-6
 _TOO_SINGULAR = (
     "The covariance is too near singular for float64 on these labels. Give the prior some noise=, "
     "or a shorter length scale."
@@ -50,6 +59,30 @@ def _size_up(size: int, variance: float, effort: float) -> tuple[int, int]:
     num_particles = max(min(total, _MAX_HELD / size), _LEAST)
     num_runs = _NUM_CHEAP_RUNS if size <= _FEW_ROWS else _NUM_RUNS
     return math.ceil(num_particles), max(num_runs, round(_NUM_RUNS * total / num_particles))
+
+
+def _left_out(problem: Problem, latent: Latent, recipe: Recipe, _: float) -> LeftOut:
+    assert recipe.cavities is not None
+    groups = problem.groups
+    firsts = np.unique(groups, return_index=True)[1]
+    kept = latent.places[firsts]
+    if np.array_equal(kept[groups], latent.places):
+        return left_out(problem, recipe.cavities, latent.places, recipe.price)
+    # Copies with scores of their own would vouch for each other, so one stands for each group.
+    whole = latent.blurred(recipe.blur)
+    signs = Signs(
+        cov=submatrix(whole.cov, kept),
+        mean=whole.mean[kept],
+        signs=2.0 * problem.rows.index[firsts] - 1,
+        costs=problem.group_weights[firsts],
+        noise=np.asarray(whole.noise)[kept] + _LEAST_NOISE * np.diag(whole.cov)[kept],
+    )
+    fit = Propagation(signs, latent.freedom() + recipe.blur**2 + _LEAST_NOISE)
+    for _ in range(_MOST_SWEEPS):
+        fit.sweep(recipe.price)
+        if fit.change < _SETTLED:
+            break
+    return left_out(problem, Cavities.of(fit), groups, recipe.price)
 
 
 class Twisted(Engine):
@@ -73,6 +106,7 @@ class Twisted(Engine):
     def _trials(self) -> Trials:
         family: Any = self.problem.family
         latent = family if isinstance(family, Latent) else family.latent
+        latent = latent.weighted(self.problem.rows.index, self.problem.weights)
         return Trials(latent, self.events, self.problem.options.seed, self.tick)
 
     def _threads(self) -> contextlib.AbstractContextManager[None]:
@@ -122,4 +156,5 @@ class Twisted(Engine):
             num_runs,
             sampler.num_ticks(prepared.proposal),
             lacks="particles for this covariance" if trial.variance / size > _POOR else "",
+            left_out=functools.partial(_left_out, self.problem, prepared.latent, trial.recipe),
         )

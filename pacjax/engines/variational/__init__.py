@@ -1,9 +1,12 @@
 """A diagonal Gaussian trained with optax to minimise the bound. docs/learning.md describes it."""
 
+import dataclasses
+
 import numpy as np
 
 from pacjax import devices
 from pacjax.engines.contract import Candidate, Engine, Forecast, Goal, Plan, Problem, Target
+from pacjax.engines.folds import Folds
 from pacjax.engines.variational.grid import make_grid
 from pacjax.families.model.family import ModelFamily
 from pacjax.families.model.training.survey import training_seconds
@@ -32,7 +35,7 @@ class Variational(Engine):
 
         The bound counts only the certified rows, and KL spent on others would loosen it.
         """
-        from pacjax.engines.variational.fit import train  # optax is slow to import
+        from pacjax.engines.variational.fit import NUM_FOLDS, train  # optax is slow to import
 
         family, options = self.problem.family, self.problem.options
         assert isinstance(family, ModelFamily)
@@ -42,13 +45,17 @@ class Variational(Engine):
         was_handed_over = options.optimizer is None and hypotheses.score_row.is_affine(-2)
         narrow = options.prior_fraction == 0 and not was_handed_over
         grid = make_grid(hypotheses, options.seed, narrow=narrow)
-        scales, gaussian, improved, bound = devices.agree(train(grid, self.problem, self.events))
+        trained, refit = train(grid, self.problem, self.events)
+        scales, gaussian, improved, bound = devices.agree(trained)
+        chosen = family.with_hypotheses(grid.member(scales))
         plan = Plan(
             Target("variational"),
             lambda key, _: gaussian.draw(_NUM_DRAWS, np.random.default_rng(key)),
             _NUM_RUNS,
-            family=family.with_hypotheses(grid.member(scales)),
+            family=chosen,
             num_choices=grid.num_choices,
             notes=grid.describe(scales) + (_NO_GAIN,) * (not improved),
+            left_out=Folds(dataclasses.replace(self.problem, family=chosen), refit, NUM_FOLDS),
+            refits=True,
         )
         return Candidate(Forecast(bound), lambda: plan)

@@ -9,12 +9,13 @@ import numpy as np
 
 from pacjax.bounds.events import Event, Events, best_temperature
 from pacjax.data.arrays import working_rows
-from pacjax.data.randomness import PILOT, generator
+from pacjax.data.randomness import PILOT, Key, generator
 from pacjax.engines.contract import Problem, Run
+from pacjax.engines.folds import share_of_work
 from pacjax.engines.variational.grid import Grid
 from pacjax.families.model.training.loop import Trainer
 from pacjax.families.model.training.objective import LOG_LOSS, Controls, Fit, Objective
-from pacjax.families.model.training.survey import size_up, survey
+from pacjax.families.model.training.survey import Workload, size_up, survey
 from pacjax.progress.bar import track
 
 # Shares of the work: the surrogate has become a step, and the prior is put on its grid.
@@ -30,6 +31,10 @@ _LEARNED_EFFORT = 0.3
 _FEWEST_CELLS = 2048
 # Under a time budget: training's share of it, and how many times the usual steps it may take.
 _TIME_SHARE, _MOST_GROWTH = 0.8, 10
+NUM_FOLDS = 2
+"""For left-out rows. Forgetting a fold takes as many steps whatever its size, so they are few."""
+# The draws that a fit without a fold is scored by.
+_NUM_FOLD_DRAWS = 32
 
 
 class Gaussian(NamedTuple):
@@ -79,7 +84,28 @@ def _steer(trainer: Trainer, event: Event, warmth: float) -> Controls:
     return Controls(1 / (temperature * event.num_rows), width, max(1 - warmth, LOG_LOSS))
 
 
-def train(grid: Grid, problem: Problem, events: Events) -> Trained:
+class Refitter(NamedTuple):
+    """Trains on from the end without some rows, until the Gaussian has forgotten them."""
+
+    problem: Problem
+    objective: Objective
+    fit: Fit
+    controls: Controls
+    work: Workload
+
+    def __call__(self, is_left_out: np.ndarray, key: Key) -> np.ndarray:
+        rng = np.random.default_rng(key)
+        rows = working_rows(self.problem.rows, self.fit.mean.dtype)
+        weights = self.problem.weights * ~is_left_out
+        optimizer = self.problem.options.optimizer
+        trainer = Trainer(self.objective, self.fit, rows, self.work, optimizer, rng, None, weights)
+        for _ in range(trainer.num_chunks):
+            trainer.advance(self.controls)
+        fit = jax.device_get(trainer.fit)
+        return Gaussian.of(fit.mean, fit.log_sd).draw(_NUM_FOLD_DRAWS, rng).particles
+
+
+def train(grid: Grid, problem: Problem, events: Events) -> tuple[Trained, Refitter]:
     """Train the Gaussian and the prior's scales together, then the Gaussian alone."""
     (classifiers, rows), options = problem.model, problem.options
     priors, rng = grid.priors, generator(options.seed, PILOT)
@@ -92,7 +118,8 @@ def train(grid: Grid, problem: Problem, events: Events) -> Trained:
     zeros = np.zeros(hypotheses.num_noise, hypotheses.dtype)
     prior = Fit(zeros, zeros, np.full(len(grid.names), _FIRST_SETTING, hypotheses.dtype))
     objective = Objective(priors, *found, classifiers.loss)
-    trainer = Trainer(objective, prior, rows, work, options.optimizer, rng)
+    weights = problem.weights if options.is_balanced else None
+    trainer = Trainer(objective, prior, rows, work, options.optimizer, rng, None, weights)
     trainer.fit_into(options.clock.part(_TIME_SHARE), _MOST_GROWTH)
     with track("posterior", trainer.num_chunks, options.progress, options.clock) as tick:
         for chunk in range(trainer.num_chunks):
@@ -105,6 +132,10 @@ def train(grid: Grid, problem: Problem, events: Events) -> Trained:
             tick()
     before, after = (event.certificate(*trainer.measure(fit)[:2]) for fit in (prior, trainer.fit))
     fit = jax.device_get(trainer.fit) if after < before else prior
-    return Trained(
-        priors.chosen, Gaussian.of(fit.mean, fit.log_sd), after < before, min(before, after)
-    )
+    gaussian = Gaussian.of(fit.mean, fit.log_sd)
+    trained = Trained(priors.chosen, gaussian, after < before, min(before, after))
+    # Draws from the prior itself have nothing to forget.
+    share = share_of_work(options) / NUM_FOLDS if trained.improved else 0.0
+    num_chunks = math.ceil(share * trainer.num_chunks)
+    work = work._replace(num_chunks=num_chunks)
+    return trained, Refitter(problem, trainer.objective, fit, _steer(trainer, event, 0.0), work)

@@ -30,7 +30,7 @@ _WATCHED_SCALES = np.array([1, 1, 2, 4])[:, None]
 
 @Shared
 def _chunk_losses(
-    hypotheses: Hypotheses, z: Array, rows: Rows, real: Array, loss: Loss | None
+    hypotheses: Hypotheses, z: Array, shares: Array, rows: Rows, real: Array, loss: Loss | None
 ) -> tuple[Array, ...]:
     scores = hypotheses.scores(z, jnp.asarray(rows.x))
     values = row_losses(scores, rows, loss)
@@ -45,10 +45,11 @@ def _chunk_losses(
     zeros = (np.zeros((), scores.dtype),) * len(terms)
     sums = jax.lax.reduce(terms, zeros, lambda a, b: tuple(map(jnp.add, a, b)), (1,))
     extremes = jnp.array([0, 1]) if loss is None else jnp.stack([values.min(), values.max()])
+    by_row = shares @ terms[0]
     if scores.ndim == 2:
-        return (*sums[:3], jnp.stack([sums[3], sums[0] - sums[3]], axis=1), extremes)
+        return (*sums[:3], jnp.stack([sums[3], sums[0] - sums[3]], axis=1), extremes, by_row)
     own = rows.index[:, None] == jnp.arange(scores.shape[2])
-    return (*sums, terms[0] @ own.astype(scores.dtype), extremes)
+    return (*sums, terms[0] @ own.astype(scores.dtype), extremes, by_row)
 
 
 @Shared
@@ -163,7 +164,13 @@ class ModelClassifiers:
         return scores
 
     def evaluate(
-        self, particles: np.ndarray, rows: Rows, *, trained: bool = False, among: Any = ALL
+        self,
+        particles: np.ndarray,
+        rows: Rows,
+        *,
+        trained: bool = False,
+        among: Any = ALL,
+        shares: np.ndarray | None = None,
     ) -> Evaluation:
         rows, particles = rows.take(among), self.noise(particles)
         self.check_unchanged()
@@ -179,29 +186,45 @@ class ModelClassifiers:
         chunks = [Rows(*(padded(array[part], num_rows) for array in rows)) for part in parts]
         masks = [np.arange(num_rows) < part.stop - part.start for part in parts]
 
-        def sums(span: slice) -> np.ndarray:
+        weights = np.zeros(len(particles)) if shares is None else shares
+
+        def sums(span: slice) -> tuple[np.ndarray, np.ndarray]:
+            size = span.stop - span.start
+            own = np.pad(weights[span], (0, num_particles - size))
+            by_rows = np.zeros(0 if shares is None else len(rows.x))
             z = jnp.asarray(padded(particles[span], num_particles), dtype)
             total = np.zeros((3 + num_classes, num_particles))
             for part, chunk, real in zip(parts, chunks, masks, strict=True):
                 devices.check_cancelled()
-                *found, by_class, extremes = jax.device_get(
-                    _chunk_losses(self.hypotheses, z, chunk, real, loss)
+                *found, by_class, extremes, by_row = jax.device_get(
+                    _chunk_losses(self.hypotheses, z, own.astype(dtype), chunk, real, loss)
                 )
                 check_loss_range(*np.asarray(extremes, float))
                 if exact is not None:
                     scores = np.asarray(_chunk_scores(self.hypotheses, z, chunk.x))[:, real]
-                    found[0] = exact.on_host(scores, given.take(part), np.float64).sum(axis=1)
+                    losses = exact.on_host(scores, given.take(part), np.float64)
+                    found[0] = losses.sum(axis=1)
+                    by_row = own @ losses
+                if shares is not None:
+                    by_rows[part] = by_row[: part.stop - part.start]
                 total += np.vstack([*found, by_class.T], dtype=np.float64)
-            return total[:, : span.stop - span.start]
+            return total[:, :size], by_rows
 
+        deal_out = devices.map_everywhere if trained else devices.map_local
         with devices.precision(dtype):
-            done = devices.map_everywhere(sums, list(spans(len(particles), num_particles)))
+            groups = list(spans(len(particles), num_particles))
+            done, by_rows = zip(*deal_out(sums, groups), strict=True)
         totals, margin_sums, non_finite, *class_totals = np.concatenate(done, axis=1)
         if loss is not None:  # a count is exact, but a sum of fractions may have rounded down
             whole = totals == np.round(totals)
             totals = np.where(whole, totals, totals * (1 + num_rows * np.finfo(dtype).eps / 2))
         found = Evaluation(totals, margin_sums / len(rows.x), int(non_finite.sum()))
+        if shares is not None:
+            found = found._replace(row_losses=np.clip(np.sum(by_rows, axis=0), 0, 1))
         return found._replace(class_totals=np.transpose(class_totals)) if loss is None else found
+
+    def with_loss(self, loss: Loss) -> "ModelClassifiers":
+        return dataclasses.replace(self, loss=loss)
 
     def _averages(
         self, particles: np.ndarray, shares: np.ndarray, x: np.ndarray, which: int
@@ -228,6 +251,11 @@ class ModelClassifiers:
 
     def mean_scores(self, particles: np.ndarray, shares: np.ndarray, x: np.ndarray) -> np.ndarray:
         return self._averages(particles, shares, x, 1)
+
+    def drawn_scores(
+        self, particles: np.ndarray, x: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        return self.scores(particles, x)
 
     def moments(self, particle: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, None]:
         return self.scores(particle[None], x)[0], None

@@ -17,6 +17,7 @@ from pacjax.families import scale
 from pacjax.families.base import Annotation, Classifiers, Held, State
 from pacjax.families.closures import check_constants
 from pacjax.families.guard import NUM_CHECKED, LossGuard
+from pacjax.families.losses import Loss
 from pacjax.families.model import likelihoods
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.model.derived import derived_values, freeze_derived, reading_rows
@@ -95,6 +96,7 @@ def _check_own_model(
 class ModelFamily:
     kind: ClassVar[str] = "model"
     noun: ClassVar[str] = "NumPyro model"
+    stays_random: ClassVar[bool] = False
 
     compiled: Compiled
     classifiers: ModelClassifiers
@@ -134,6 +136,10 @@ class ModelFamily:
         except (jax.errors.UnexpectedTracerError, jax.errors.JAXTypeError, ValueError):
             derived, study = None, dataclasses.replace(study, notes=(*study.notes, _NO_DERIVED))
         return cls(compiled, classifiers.watched(study.rows.x), guard, derived), study
+
+    @property
+    def loss(self) -> Loss | None:
+        return self.classifiers.loss
 
     @property
     def dtype(self) -> np.dtype:

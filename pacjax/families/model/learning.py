@@ -11,6 +11,7 @@ from numpyro.distributions import biject_to
 
 from pacjax import devices
 from pacjax.data.arrays import Rows, working_rows
+from pacjax.data.balance import class_sizes, class_weights, row_weights
 from pacjax.data.options import Options
 from pacjax.data.randomness import LEARNING, generator
 from pacjax.families.losses import Loss
@@ -85,7 +86,8 @@ class _Learner:
         """Minimise the first ``num_rows`` rows' total loss plus KL from the model over coldness."""
         objective, rng = self.objective, generator(self.options.seed, LEARNING, 1)
         optimizer = self.options.optimizer
-        trainer = Trainer(objective, self.start, self.rows, work, optimizer, rng, num_rows)
+        weights = row_weights(self.rows.index) if self.options.is_balanced else None
+        trainer = Trainer(objective, self.start, self.rows, work, optimizer, rng, num_rows, weights)
         # A model that can fit every row would sharpen the ramp until it asked for no margin.
         narrowest = min(len(self.start.mean) / num_rows, 1) / 2
         for _ in range(trainer.num_chunks):
@@ -110,7 +112,11 @@ class _Learner:
         best, lowest = first, math.inf
         for coldness in dict.fromkeys(max(first / _WARMING**k, 1) for k in range(_MOST_TRIALS)):
             prior = self.fit(coldness, len(self.rows.x) - num_held, work)
-            total = ModelClassifiers(prior, loss).evaluate(z, held).totals.sum()
+            found = ModelClassifiers(prior, loss).evaluate(z, held)
+            total = found.totals.sum()
+            if self.options.is_balanced and found.class_totals is not None:
+                sizes = class_sizes(held.index, found.class_totals.shape[1])
+                total = (found.class_totals @ class_weights(sizes)).sum()
             if total >= lowest:
                 break
             best, lowest = coldness, total

@@ -1,5 +1,6 @@
 """What a particle stands for: the process conditioned on its scores at the training rows."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from pacjax.families.losses import Loss
 from pacjax.families.process import probes
 from pacjax.families.process.matrices import Factor
 from pacjax.families.process.moments import Points, Process
+from pacjax.families.process.residuals import JOINT_ROWS, draw_residuals
 from pacjax.families.process.shares import top_shares
 from pacjax.priors.process import GaussianProcess
 from pacjax.tracing.watch import Watch
@@ -164,7 +166,13 @@ class ProcessClassifiers:
             yield part, new.mean + noise @ loadings, np.sqrt(np.maximum(left, 0))
 
     def evaluate(
-        self, particles: np.ndarray, rows: Rows, *, trained: bool = False, among: Any = ALL
+        self,
+        particles: np.ndarray,
+        rows: Rows,
+        *,
+        trained: bool = False,
+        among: Any = ALL,
+        shares: np.ndarray | None = None,
     ) -> Evaluation:
         rows = rows.take(among)
         if self.loss is not None and self.loss.watch is not None:
@@ -187,10 +195,28 @@ class ProcessClassifiers:
         chunks = list(self._marginals(particles, rows.x))
         self._held_out = (particles, rows.x, chunks)
         totals, margin_sums = np.zeros((2, len(particles)))
+        class_totals = np.zeros((len(particles), 2))
+        row_losses = np.zeros(len(rows.x))
         for part, mean, sd in chunks:
-            totals += mean_losses(mean, sd, rows.take(part), self.loss, rng).sum(axis=1)
+            losses = mean_losses(mean, sd, rows.take(part), self.loss, rng)
+            totals += losses.sum(axis=1)
             margin_sums += mean @ signs[part]
-        return Evaluation(totals, margin_sums / len(rows.x), 0)
+            class_totals += losses @ (rows.index[part, None] == np.arange(2))
+            if shares is not None:
+                row_losses[part] = shares @ losses
+        return Evaluation(
+            totals=totals,
+            mean_margins=margin_sums / len(rows.x),
+            num_non_finite=0,
+            class_totals=class_totals if self.loss is None else None,
+            row_losses=None if shares is None else row_losses,
+        )
+
+    def with_loss(self, loss: Loss) -> "ProcessClassifiers":
+        self._training()  # so that the copy shares the factor
+        other = copy.copy(self)
+        other.loss = loss
+        return other
 
     def vote(self, particles: np.ndarray, shares: np.ndarray, x: np.ndarray) -> np.ndarray:
         votes, kept, self._held_out = np.empty((len(x), 2)), self._held_out, None
@@ -205,6 +231,21 @@ class ProcessClassifiers:
 
     def scores(self, particles: np.ndarray, x: np.ndarray) -> np.ndarray:
         return np.hstack([mean for _, mean, _ in self._marginals(particles, x)])
+
+    def drawn_scores(
+        self, particles: np.ndarray, x: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        self.check_unchanged()
+        points, factor = self._training()
+        basis = points.take(factor.pivots)
+        noise = np.asarray(particles, np.float64)[:, : len(factor.pivots)]
+        scores = np.empty((len(particles), len(x)))
+        for part in spans(len(x), JOINT_ROWS):
+            new = self.process.at(x[part])
+            loadings = factor.whiten(self.process.cross(basis, new))
+            scores[:, part] = new.mean + noise @ loadings
+            scores[:, part] += draw_residuals(self.process.gram(new), loadings.T, len(noise), rng)
+        return scores
 
     def moments(self, particle: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         _, means, sds = zip(*self._marginals(particle[None], x), strict=True)

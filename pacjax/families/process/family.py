@@ -15,7 +15,7 @@ from pacjax.families import scale
 from pacjax.families.base import NUM_RESTORED_DRAWS, Annotation, Axis, Classifiers, Held, State
 from pacjax.families.closures import check_constants
 from pacjax.families.guard import FAULT, LossGuard
-from pacjax.families.losses import takes_scores
+from pacjax.families.losses import Loss, takes_scores
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.probing import stand_in_rows
 from pacjax.families.process.classifiers import ProcessClassifiers, prior_loss
@@ -52,6 +52,7 @@ def _check_kernel(prior: GaussianProcess, study: Study) -> None:
 class ProcessFamily:
     kind: ClassVar[str] = "process"
     noun: ClassVar[str] = "Gaussian process"
+    stays_random: ClassVar[bool] = True
 
     prior: GaussianProcess
     rows: Rows
@@ -111,6 +112,10 @@ class ProcessFamily:
     @property
     def classifiers(self) -> Classifiers:
         return self._factorised[1]
+
+    @property
+    def loss(self) -> Loss | None:
+        return self.guard.loss
 
     @property
     def dtype(self) -> np.dtype | None:

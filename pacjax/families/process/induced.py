@@ -21,6 +21,7 @@ from pacjax.families.base import ALL, Evaluation
 from pacjax.families.losses import Loss
 from pacjax.families.process.matrices import check_symmetric, row_scales
 from pacjax.families.process.moments import Process
+from pacjax.families.process.residuals import JOINT_ROWS, draw_residuals
 from pacjax.families.process.shares import top_shares
 from pacjax.tracing.watch import Watch
 
@@ -133,20 +134,21 @@ def _margin_sums(scores: np.ndarray, index: np.ndarray, of_loss: bool) -> np.nda
     return ((scores * own).sum(axis=2) - np.where(own, -np.inf, scores).max(axis=2)) @ (index >= 0)
 
 
-def _sampled_totals(
+def _sampled_losses(
     losses: Callable[[np.ndarray], np.ndarray],
     scores: np.ndarray,
     sd: np.ndarray,
     repeats: int,
     rngs: list[np.random.Generator],
 ) -> np.ndarray:
-    """Each particle's total loss, averaged over independent residuals from a stream of its own."""
-    totals, shape = np.empty(len(scores)), (repeats, *scores.shape[1:])
+    """(particles, rows): means over independent residuals, from each particle's own stream."""
+    means = np.empty(scores.shape[:2])
+    shape = repeats, *scores.shape[1:]
     for group in devices.spans(len(scores), max(_CHUNK_SCORES // math.prod(shape), 1)):
         noise = np.stack([rng.standard_normal(shape) for rng in rngs[group]])
         drawn = (scores[group, None] + sd[:, None] * noise).reshape(-1, *shape[1:])
-        totals[group] = losses(as_given(drawn)).reshape(len(noise), -1).sum(axis=1) / repeats
-    return totals
+        means[group] = losses(as_given(drawn)).reshape(len(noise), repeats, -1).mean(axis=1)
+    return means
 
 
 @dataclasses.dataclass(eq=False)
@@ -184,25 +186,35 @@ class InducedClassifiers:
             return inducing.process.map(chunk, list(devices.spans(len(x), size)))
 
     def evaluate(
-        self, particles: np.ndarray, rows: Rows, *, trained: bool = False, among: Any = ALL
+        self,
+        particles: np.ndarray,
+        rows: Rows,
+        *,
+        trained: bool = False,
+        among: Any = ALL,
+        shares: np.ndarray | None = None,
     ) -> Evaluation:
         rows = rows.take(among)
         m, loss = len(rows.x), self.loss
         dtype = loss and loss.dtype_for(rows)
         repeats = math.ceil(_NUM_SAMPLED / (m * self.inducing.num_scores)) if trained else 1
+        row_losses = np.zeros(m)
 
         def sums(part: slice, group: slice, scores: np.ndarray, sd: np.ndarray) -> np.ndarray:
             index, by_class = rows.index[part], np.zeros((0, len(scores)))
             if loss is None:
-                errors = 1 - _shares(scores, sd)[:, np.arange(len(index)), index] * (index >= 0)
+                each = 1 - _shares(scores, sd)[:, np.arange(len(index)), index] * (index >= 0)
                 own = np.arange(max(scores.shape[2], 2))[:, None] == index
-                totals, by_class = errors.sum(axis=1), own @ (errors.T + _UPWARD)
+                by_class = own @ (each.T + _UPWARD * trained)
             else:
                 stream = RESIDUALS, int(trained), part.start
                 rngs = [generator(self.seed, *stream, k) for k in range(group.start, group.stop)]
                 losses = functools.partial(loss.on_host, rows=rows.take(part), dtype=dtype)
-                totals = _sampled_totals(losses, scores, sd, repeats, rngs)
-            return np.vstack([totals, _margin_sums(scores, index, loss is not None), by_class])
+                each = _sampled_losses(losses, scores, sd, repeats, rngs)
+            if shares is not None:  # one thread has all groups of a part
+                row_losses[part] += shares[group] @ each
+            margin_sums = _margin_sums(scores, index, loss is not None)
+            return np.vstack([each.sum(axis=1), margin_sums, by_class])
 
         summed = sum(map(np.hstack, self._each(particles, rows.x, sums)), np.zeros(()))
         totals, margin_sums = summed[:2]
@@ -215,7 +227,16 @@ class InducedClassifiers:
             totals = m * np.array(
                 [bounds.test_set(q, m * repeats, self.delta / n) for q, n in pairs]
             )
-        return Evaluation(totals, margin_sums / m, 0, 0.0, summed[2:].T if loss is None else None)
+        return Evaluation(
+            totals=totals,
+            mean_margins=margin_sums / m,
+            num_non_finite=0,
+            class_totals=summed[2:].T if loss is None else None,
+            row_losses=None if shares is None else row_losses,
+        )
+
+    def with_loss(self, loss: Loss) -> "InducedClassifiers":
+        return dataclasses.replace(self, loss=loss)
 
     def vote(self, particles: np.ndarray, shares: np.ndarray, x: np.ndarray) -> np.ndarray:
         def votes(_: slice, group: slice, scores: np.ndarray, sd: np.ndarray) -> np.ndarray:
@@ -234,6 +255,20 @@ class InducedClassifiers:
 
     def scores(self, particles: np.ndarray, x: np.ndarray) -> np.ndarray:
         return as_given(self.marginals(particles, x)[0])
+
+    def drawn_scores(
+        self, particles: np.ndarray, x: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        self.check_unchanged()
+        inducing = self.inducing
+        scores = np.empty((len(particles), len(x), inducing.num_scores))
+        for part in devices.spans(len(x), JOINT_ROWS):
+            at = inducing.marginals(x[part])
+            gram = inducing.process.gram(inducing.process.at(x[part]))
+            residuals = draw_residuals(gram, at.loadings, scores[:, 0].size, rng)
+            residuals = residuals.reshape(len(particles), inducing.num_scores, -1)
+            scores[:, part] = inducing.scores(particles, at) + residuals.swapaxes(1, 2)
+        return as_given(scores)
 
     def moments(self, particle: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         means, sd = self.marginals(particle[None], x)

@@ -36,6 +36,7 @@ class Latent(NamedTuple):
     """Each row's place among the distinct ones."""
     num_positive: np.ndarray
     num_negative: np.ndarray
+    """At each distinct row, the rows of each class; or their weights, if they have any."""
 
     @classmethod
     def of(
@@ -46,6 +47,14 @@ class Latent(NamedTuple):
         factor = devices.agree(factor if len(factor.dependents) else None) or factor
         positive, negative = (np.bincount(places, index == k, len(mean)) for k in (1, 0))
         return cls(cov, mean, factor, places, positive, negative)
+
+    def weighted(self, index: np.ndarray, weights: np.ndarray) -> "Latent":
+        """With an error on each row counting that much."""
+        size = len(self.mean)
+        return self._replace(
+            num_positive=np.bincount(self.places, weights * (index == 1), size),
+            num_negative=np.bincount(self.places, weights * (index == 0), size),
+        )
 
     @property
     def signs(self) -> np.ndarray:

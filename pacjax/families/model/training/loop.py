@@ -83,8 +83,22 @@ def _batches(num_rows: int, size: int, rng: np.random.Generator) -> Iterator[np.
         yield batch
 
 
+def _weighted_batches(
+    weights: np.ndarray, size: int, rng: np.random.Generator
+) -> Iterator[np.ndarray]:
+    """Rows in proportion to their weights, for as long as they are asked for."""
+    edges = np.cumsum(weights)
+    while True:
+        points = (np.arange(size) + rng.random(size)) * (edges[-1] / size)
+        places = np.searchsorted(edges, points, side="right")
+        yield np.minimum(places, edges.argmax()).astype(np.int32)
+
+
 class Trainer:
-    """Trains on the first ``num_rows`` rows, by default all. Use it in ``devices.precision``."""
+    """Trains on the first ``num_rows`` rows, by default all. Use it in ``devices.precision``.
+
+    With ``weights``, its mean losses are weighted by them.
+    """
 
     def __init__(
         self,
@@ -95,6 +109,7 @@ class Trainer:
         optimizer: optax.GradientTransformation | None,
         rng: np.random.Generator,
         num_rows: int | None = None,
+        weights: np.ndarray | None = None,
     ) -> None:
         optimizer = optimizer or _DEFAULT_OPTIMIZER
         held = Rows(*(padded(part, padded_size(len(part))) for part in rows))
@@ -102,13 +117,20 @@ class Trainer:
         self.seen = _BEFORE_TRAINING
         self._work, self._optimizer = work, optimizer
         self._num_rows, self._num_done = num_rows or len(rows.x), 0
-        self._source = _batches(self._num_rows, work.batch_size, rng), rng
+        self._weights = weights
+        self._source = self._source_from(rng)
         # Weakly typed leaves would turn strong in the first chunk, and compile the steps twice.
         self._state = jax.tree.map(_strongly_typed, optimizer.init(self.fit))
         hypotheses = jax.eval_shape(lambda o, f: o.priors.at(f.settings), objective, fit)
         scores = (work.num_draws, work.batch_size, *hypotheses.score_shape)
         num_jitters = 0 if objective.loss is None else NUM_JITTERS
         self._shapes = ((work.num_draws, len(fit.mean)), (num_jitters, *scores))
+
+    def _source_from(self, rng: np.random.Generator) -> _Source:
+        size = self._work.batch_size
+        if self._weights is None:
+            return _batches(self._num_rows, size, rng), rng
+        return _weighted_batches(self._weights[: self._num_rows], size, rng), rng
 
     @property
     def time(self) -> float:
@@ -152,11 +174,8 @@ class Trainer:
 
     def measure(self, fit: Fit) -> Readings:
         """The readings of a fit that stands still. Every fit gets the same rows and noise."""
-        rng, work = np.random.default_rng(0), self._work
-        source, still = (
-            (_batches(self._num_rows, work.batch_size, rng), rng),
-            np.zeros(work.chunk_size),
-        )
+        source = self._source_from(np.random.default_rng(0))
+        still = np.zeros(self._work.chunk_size)
         return self._chunk(jax.device_put(fit), Controls(1, 1, 1), still, source)[1]
 
     def _chunk(

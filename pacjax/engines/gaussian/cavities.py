@@ -1,0 +1,140 @@
+"""Left-out rows from a fitted Gaussian.
+
+At its optimum the Gaussian is the prior times a factor for each row, which the slope and curvature
+of that row's expected loss give. Dividing the factor out leaves the row's cavity distribution.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from pacjax.data.arrays import Rows
+from pacjax.devices import spans
+from pacjax.engines.contract import LeftOut, Problem
+from pacjax.engines.gaussian.chunks import Moments, standard_nodes
+from pacjax.engines.gaussian.design import Design
+from pacjax.engines.gaussian.posterior import Posterior
+from pacjax.families.losses import Loss
+
+# A row's leads over its rivals share its own class's score, which is half of each one's variance.
+_SHARED = 0.5
+# The nodes of Gauss and Hermite's rule over that score.
+_NUM_NODES = 16
+# The scores that are worked on at once.
+_SCORES_AT_ONCE = 1 << 13
+# The error is not convex, so a row can cancel a stiffness. This share of one is always left.
+_LEAST_STIFFNESS = 0.2
+# Of the fixed point that finds the variances of a row's leads without it.
+_NUM_STEPS = 20
+_TINY = 1e-30
+
+
+def _errors(means: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """The chance that some lead is negative."""
+    z = means / np.sqrt(variances)
+    if z.shape[1] == 1:
+        return special.ndtr(-z[:, 0])
+    nodes, weights = special.roots_hermitenorm(_NUM_NODES)
+    given = (z + math.sqrt(_SHARED) * nodes[:, None, None]) / math.sqrt(1 - _SHARED)
+    return weights @ -np.expm1(special.log_ndtr(given).sum(axis=2)) / weights.sum()
+
+
+def _losses(means: np.ndarray, variances: np.ndarray, rows: Rows, loss: Loss | None) -> np.ndarray:
+    if loss is None:
+        return _errors(means, variances)
+    scores = means + np.sqrt(variances) * standard_nodes(means.shape[1])[:, None, :]
+    scores = scores[..., 0] if means.shape[1] == 1 else scores
+    return loss.on_host(scores, rows, loss.dtype_for(rows)).mean(axis=0)
+
+
+def _softened(seen: Moments, prices: np.ndarray) -> np.ndarray:
+    """Each lead's precision, as a move of the mean meets it once the variance has followed.
+
+    The Gaussian's own precisions hold the variances still, and so understate how far it gives way.
+    """
+    totals = seen.variances
+    z = seen.means / np.sqrt(totals)
+    # The price, times the normal density at z and the chance that the other leads are positive.
+    heights = -prices[:, None] * seen.slopes * np.sqrt(totals)
+    free = seen.top_variances / totals
+    mixed = heights * (1 - z**2) * free / 2
+    by_variance = np.maximum(heights * (z**3 - 3 * z) * free**2 / 4 + 1 / 2, _LEAST_STIFFNESS)
+    return prices[:, None] * seen.curvatures - mixed**2 / by_variance / totals
+
+
+def _behind(precisions: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """What a row's leads add to the precision of some directions, if others can give way.
+
+    A diagonal covariance charges every direction the row's whole precision. In truth the row can
+    be met along any, and ``variances`` say how cheaply.
+    """
+    stiff = np.maximum(precisions, 0) * variances
+    return precisions / (1 + stiff + _SHARED * (stiff.sum(axis=1, keepdims=True) - stiff))
+
+
+def _without_row(seen: Moments, precisions: np.ndarray, are_leads: bool) -> np.ndarray:
+    """The leading directions' variances, once the row's own precisions are taken out."""
+    variances = seen.top_variances
+    most = np.maximum(seen.prior_variances, variances)
+    if not are_leads or variances.shape[1] == 1:
+        least = variances / np.maximum(most, _TINY)
+        return variances / np.maximum(1 - precisions * variances, least + _TINY)
+    # Each lead's factor also narrows the others, through the score that they share.
+    found = variances
+    for _ in range(_NUM_STEPS):
+        halves = np.maximum(found * _SHARED, _TINY)
+        shared = halves.mean(axis=1, keepdims=True)
+        kept = 1 / np.maximum(1 + precisions * halves, _LEAST_STIFFNESS)
+        stiffness = 1 + shared * (precisions * kept).sum(axis=1, keepdims=True)
+        left = halves * kept + halves * kept**2 / np.maximum(stiffness, _LEAST_STIFFNESS)
+        found = np.minimum(variances * 2 * halves / left, most)
+    return found
+
+
+class Cavities(NamedTuple):
+    """A few numbers for each row, which outlive the design and its memory."""
+
+    seen: Moments
+    softened: Moments
+    """Its variances say how far each reading's mean gives way to a pull on it."""
+    rows: Rows
+    loss: Loss | None
+    prices: np.ndarray
+    """The nats for a unit of each row's loss, those of its copies included."""
+
+    @classmethod
+    def of(cls, design: Design, posterior: Posterior, price: float, problem: Problem) -> "Cavities":
+        seen = design.moments(posterior)
+        softened = seen
+        if design.loss is None:
+            bends = _softened(seen, price * problem.weights)
+            top = _behind(bends, seen.tail_variances)
+            tail = _behind(bends, seen.tail_variances + _without_row(seen, top, are_leads=True))
+            softened = design.moments(design.posterior_under(top, tail, posterior.num_top))
+        return cls(seen, softened, problem.rows, design.loss, price * problem.group_weights)
+
+    def _of_rows(self, part: slice) -> tuple[np.ndarray, np.ndarray]:
+        """Their losses without them, and with them."""
+        seen = Moments(*(array[part].astype(np.float64) for array in self.seen))
+        softened = Moments(*(array[part].astype(np.float64) for array in self.softened))
+        rows = self.rows.take(part)
+        prices = self.prices[part]
+        are_leads = self.loss is None
+        precisions = prices[:, None] * seen.curvatures
+        variances = _without_row(seen, precisions, are_leads) + seen.tail_variances + seen.residuals
+        if are_leads:
+            precisions = _behind(_softened(seen, prices), seen.tail_variances)
+        reach = np.sqrt(_without_row(softened, precisions, are_leads) + softened.tail_variances)
+        pulls = prices[:, None] * seen.slopes * reach
+        if are_leads:
+            pulls = (1 - _SHARED) * pulls + _SHARED * pulls.sum(axis=1, keepdims=True)
+        left_out = _losses(seen.means + reach * pulls, variances, rows, self.loss)
+        return left_out, _losses(seen.means, seen.variances, rows, self.loss)
+
+    def __call__(self, _: float) -> LeftOut:
+        size = max(_SCORES_AT_ONCE // self.seen.means.shape[1], 1)
+        losses, train_losses = np.hstack([self._of_rows(p) for p in spans(len(self.prices), size)])
+        # The nats are the integral of the loss as its price rises from 0, by the trapezoid rule.
+        return LeftOut(losses, self.prices * (losses + train_losses) / 2)
