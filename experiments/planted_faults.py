@@ -52,8 +52,8 @@ FAULTS = {
         "certificate/certify.py", "min(2 * bound, 1.0)", "bound", "engines/test_contract.py"
     ),
     "test_bound equal to test_loss": Fault(
-        "certificate/certify.py",
-        "bounds.test_set(loss, len(rows.x), origin.options.own_delta)",
+        "certificate/held_out.py",
+        "bounds.test_set(loss, num_rows, delta)",
         "loss",
         "engines/test_contract.py",
     ),
@@ -64,13 +64,34 @@ FAULTS = {
         "test_deploying.py",
     ),
     "a class's bound from all the rows": Fault(
-        "certificate/certify.py",
-        "event.delta / len(found), size)",
-        "event.delta / len(found), event.num_rows)",
+        "certificate/record.py",
+        "event.delta / len(sizes), int(size))",
+        "event.delta / len(sizes), event.num_rows)",
         "test_deploying.py",
     ),
     "the classes' delta undivided": Fault(
-        "certificate/certify.py", "event.delta / len(found)", "event.delta", "test_deploying.py"
+        "certificate/record.py", "event.delta / len(sizes)", "event.delta", "test_deploying.py"
+    ),
+    "a balanced error certified as the plain one": Fault(
+        "certificate/certify.py",
+        "    if is_balanced:\n        draws =",
+        "    if False:\n        draws =",
+        "certificate/test_balanced.py",
+    ),
+    "a balanced bound from all the rows for each class": Fault(
+        "certificate/record.py",
+        "event.delta / len(sizes), int(size))",
+        "event.delta / len(sizes), event.num_rows)",
+        "certificate/test_balanced.py",
+    ),
+    "a balanced bound with delta undivided": Fault(
+        "certificate/record.py",
+        "event.delta / len(sizes)",
+        "event.delta",
+        "certificate/test_balanced.py",
+    ),
+    "a reserve unpaid": Fault(
+        "sweeps/running.py", "reserve or len(jobs)", "len(jobs)", "test_differences.py"
     ),
     "the hold-out trained on its held rows": Fault(
         "analysis.py",

@@ -28,7 +28,7 @@ class _ReadyLoss:
             )
         distances = abs(scores - y)
         if self.name == "miss":
-            return 1.0 * (distances > self.scale)
+            return 1.0 - (distances <= self.scale)  # so that a score of NaN is a miss
         shares = (distances / self.scale).clip(max=1.0)
         return shares**2 if self.name == "squared" else shares
 

@@ -141,9 +141,24 @@ class Contract:
         assert np.mean(result.predict(X_TEST) != Y_TEST) == result.vote_test_loss
         assert {len(draws) for draws in result.samples.values()} == {result.num_draws}
 
+    def test_new_rows_are_scored_as_held_out_ones_were(self, case):
+        result = case.result
+        found = result.evaluate(X_TEST, Y_TEST)
+        assert (found.loss, found.loss_se, found.bound, found.prediction_loss) == (
+            result.test_loss,
+            result.test_loss_se,
+            result.test_bound,
+            result.vote_test_loss,
+        )
+        assert found.draw_losses.mean() == pytest.approx(found.loss)
+        scores = result.scores(X_TEST)
+        assert scores.shape == (result.num_draws, 60)
+        assert np.mean((scores > 0) != (Y_TEST == "yes")) == pytest.approx(found.loss, abs=0.01)
+
     def test_the_seed_fixes_it_and_held_out_rows_do_not_touch_it(self, case):
         result, without = case.result, case.analyze(test=None)
         assert (without.bound, without.test_loss) == (result.bound, None)
+        assert without.estimated_loss == result.estimated_loss
         assert case.analyze(seed=1).bound != result.bound
 
     def test_extend_keeps_the_runs_and_delta(self, case):
@@ -174,6 +189,8 @@ class Contract:
         flips = np.random.default_rng(0).choice(["no", "yes"], 60)
         result = case.analyze(y=flips, **case.for_coin_flips)
         assert 0.5 < result.bound <= 1 and math.isfinite(result.kl)
+        if result.estimated_loss is not None:
+            assert result.estimated_loss == pytest.approx(0.5, abs=2 * result.estimated_loss_se)
 
     def test_the_plan_is_the_engines_own(self, case):
         assert case.result._making.origin.plan.run.__module__ == case.module
@@ -192,6 +209,11 @@ class Contract:
             result.bound,
             result.settings,
         )
+        assert (loaded.estimated_loss, loaded.estimated_loss_se) == (
+            result.estimated_loss,
+            result.estimated_loss_se,
+        )
+        assert result.by_row is None or loaded.by_row.equals(result.by_row)
         np.testing.assert_allclose(
             loaded.predict_proba(X_TEST), result.predict_proba(X_TEST), atol=1e-5
         )

@@ -273,7 +273,7 @@ def test_losses_and_optimisers_are_told_apart_by_their_values():
     def probes(**options):
         options = Options(**options)
         study = study_for(X, Y, None, None, options)
-        return checkpoints.provenance(["a"], study, options).probes
+        return checkpoints.provenance(["a"], study, options, None).probes
 
     for name, make in (("loss", hinge), ("optimizer", optax.adam)):
         first, same, other = (probes(**{name: make(v)})[name] for v in (0.1, 0.1, 0.11))

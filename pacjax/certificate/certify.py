@@ -92,7 +92,7 @@ class Certificate(NamedTuple):
     """(live runs, draws): each run's particles, resampled to equal weights."""
 
 
-class _Trained(NamedTuple):
+class _Reading(NamedTuple):
     """The particles' losses on rows that may be the independent ones."""
 
     mean_losses: np.ndarray
@@ -101,7 +101,7 @@ class _Trained(NamedTuple):
     """(particles, classes), if the loss is the error."""
 
     @classmethod
-    def of(cls, found: Evaluation, index: np.ndarray) -> "_Trained":
+    def of(cls, found: Evaluation, index: np.ndarray) -> "_Reading":
         mean_losses = np.minimum(found.totals / max(len(index), 1), 1)
         if found.class_totals is None:
             return cls(mean_losses, None, None)
@@ -109,7 +109,7 @@ class _Trained(NamedTuple):
         return cls(mean_losses, sizes, np.minimum(found.class_totals / np.maximum(sizes, 1), 1))
 
 
-def _on_distinct_rows(origin: Origin, particles: np.ndarray, on_all: Evaluation) -> _Trained:
+def _on_distinct_rows(origin: Origin, particles: np.ndarray, on_all: Evaluation) -> _Reading:
     rows, distinct = origin.study.rows, origin.study.distinct.certified
     assert distinct is not None
     if len(distinct):
@@ -117,7 +117,7 @@ def _on_distinct_rows(origin: Origin, particles: np.ndarray, on_all: Evaluation)
     else:
         class_totals = None if on_all.class_totals is None else 0 * on_all.class_totals
         found = on_all._replace(totals=0 * on_all.totals, class_totals=class_totals)
-    return _Trained.of(found, rows.index[distinct])
+    return _Reading.of(found, rows.index[distinct])
 
 
 def _weighted_totals(origin: Origin, trained: Evaluation) -> np.ndarray:
@@ -143,7 +143,7 @@ def certify(origin: Origin, runs: Sequence[Run]) -> Certificate | None:
         return None
     counts = ensemble.counts.ravel()
     distinct = study.distinct.certified
-    readings = [_Trained.of(trained, study.rows.index)]
+    readings = [_Reading.of(trained, study.rows.index)]
     if distinct is not None:
         readings.append(_on_distinct_rows(origin, particles, trained))
     by_class = [

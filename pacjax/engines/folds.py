@@ -37,7 +37,7 @@ _POOLED_SHARE = 0.5
 _TAIL_FREEDOM = 4
 # A row is taken to be right with at least this chance.
 _LEAST_CHANCE = 1e-6
-# The weight, in a row's nats, of those of the rows whose margins are like its own once it is fitted.
+# This share of a row's nats comes from the rows whose fitted margins are like its own.
 _SMOOTHED_SHARE = 0.5
 
 Refit = Callable[[np.ndarray, Key], np.ndarray]

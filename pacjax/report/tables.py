@@ -25,7 +25,8 @@ class Parts(NamedTuple):
 
 
 def _with_errors(table: pd.DataFrame, name: str, form: str) -> list[str]:
-    return [with_error(*pair, form) for pair in table[[name, f"{name}_se"]].to_numpy(float)]
+    pairs = table[[name, f"{name}_se"]].to_numpy(float)
+    return [with_error(value, error, form) for value, error in pairs]
 
 
 def _cells(done: pd.DataFrame, kinds: Sequence[str]) -> dict[str, Any]:

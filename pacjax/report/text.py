@@ -150,14 +150,16 @@ def _held_out_facts(record: Record) -> list[tuple[str, str]]:
     words = f"{record.test_loss:.4f}"
     if record.test_loss_se is not None:
         words = with_row_error(record.test_loss, record.test_loss_se)
-    words += f" on {record.num_test:,} rows; test-set bound {upward(record.test_bound)}"
+    lines = [("held-out loss", f"{words} on {record.num_test:,} rows")]
     if record.vote_test_loss is not None:
-        words += f"; majority vote {record.vote_test_loss:.4f}"
-    lines = [("held-out loss", words)]
+        lines.append(("held-out, by vote", f"{record.vote_test_loss:.4f}"))
     if record.class_test_losses is not None:
         by_class = losses_by_class(record.class_test_losses, record.class_vote_test_losses)
         lines.append(("held-out by class", by_class))
-    return lines
+    return [
+        *lines,
+        ("test-set bound", f"{upward(record.test_bound)} (a claim with a delta of its own)"),
+    ]
 
 
 def facts(record: Record, kind: str) -> list[tuple[str, str]]:

@@ -88,7 +88,8 @@ def _unpack_estimate(figures: list[float], groups: dict[str, Arrays]) -> Estimat
     if not figures:
         return None
     arrays: dict[str, Any] = {name: groups["pacjax_left_out"][name] for name in format5.LEFT_OUT}
-    return Estimate(**dict(zip(format5.ESTIMATE, figures, strict=True)), **arrays)
+    arrays.update(zip(format5.ESTIMATE, figures, strict=True))
+    return Estimate(**arrays)
 
 
 def _unpack_record(packed: dict[str, Any], estimate: Estimate | None) -> Record:
@@ -97,7 +98,7 @@ def _unpack_record(packed: dict[str, Any], estimate: Estimate | None) -> Record:
         name: dict(zip(classes.tolist(), packed[name], strict=True)) if packed[name] else None
         for name in BY_CLASS
     }
-    converted = by_class | {
+    converted: dict[str, Any] = by_class | {
         "_estimate": lambda: estimate,
         "baselines": Baselines(packed["baselines"]),
         "run_log_masses": np.array(packed["run_log_masses"], np.float64),

@@ -1,5 +1,6 @@
 """Every engine of the table keeps the contract."""
 
+import numpy as np
 import pytest
 from contract import Case, Contract
 
@@ -29,6 +30,19 @@ class TestEngines(Contract):
     )
     def case(self, request):
         return CASES[request.param]
+
+    def test_the_estimate_meets_the_true_loss(self, case):
+        result = case.result
+        rng = np.random.default_rng(0)
+        teacher = rng.normal(size=3)
+        x = rng.normal(size=(4120, 3))[120:]
+        truth = result.evaluate(x, np.where(x @ teacher > 0, "yes", "no")).loss
+        assert result.estimated_loss == pytest.approx(truth, abs=2 * result.estimated_loss_se)
+        assert result.estimated_loss_se < 0.07 and result.estimated_loss < result.bound
+        rows = result.by_row
+        assert len(rows) == result.num_certified and rows.index.isin(range(60)).all()
+        assert rows["left_out_loss"].mean() == pytest.approx(result.estimated_loss)
+        assert rows["left_out_loss"].between(0, 1).all() and rows["left_out_nats"].min() >= 0
 
 
 def test_no_engine_is_left_out():

@@ -76,7 +76,8 @@ def test_products_ask_for_the_highest_precision(inside_analyze):
             result = pacjax.analyze(priors.linear(), x, np.ones(4), effort=0.1)
             hypotheses = result._classifiers.hypotheses
     with devices.precision(np.float32):
-        arguments = (np.ones((5, 3), np.float32), rows_of(x, np.ones(4)), np.ones(4, bool), None)
+        particles = np.ones((5, 3), np.float32)
+        arguments = (particles, particles[:, 0], rows_of(x, np.ones(4)), np.ones(4, bool), None)
         text = jax.jit(chunked._chunk_losses.function).lower(hypotheses, *arguments).as_text()
     assert text.count("precision = [HIGHEST, HIGHEST]") == text.count("dot_general") > 0
     assert "f64" not in text

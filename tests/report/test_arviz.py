@@ -140,6 +140,6 @@ def test_plain_arviz_opens_a_saved_file_whatever_the_names(result, tmp_path):
     for name, values in direct.posterior.data_vars.items():
         np.testing.assert_array_equal(opened.posterior[name].values, values.values, strict=True)
     assert opened.posterior.attrs["bound"] == result.bound
-    assert opened.attrs["pacjax_format"] == 4
+    assert opened.attrs["pacjax_format"] == 5
     assert opened.attrs["data_fingerprint"] == result.settings["fingerprint"]
     assert list(pacjax.load(tmp_path / "odd.nc").samples) == list(sites)

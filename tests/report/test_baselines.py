@@ -43,7 +43,7 @@ def test_the_holdout_waits_to_be_asked_and_is_then_reported_and_saved(tmp_path, 
     with monkeypatch.context() as patch:
         patch.setattr("pacjax.analysis._analyzed", None)
         assert "computes it" in str(result) and "when first read" in repr(result.baselines)
-        assert "holdout_bound" in result.baselines and len(result.baselines) == 2
+        assert "holdout_bound" in result.baselines and len(result.baselines) == 3
         assert json.dumps(plain.result_data(result)["baselines"]).endswith("null}")
         result.save(tmp_path / "before.nc")
     found = result.baselines["holdout_bound"]

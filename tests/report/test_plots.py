@@ -94,7 +94,7 @@ def test_boundaries_refuse_what_cannot_be_drawn(result):
 
 def test_comparison_shows_bounds_beside_held_out_losses(comparison):
     ax, table = comparison.plot(), comparison.table
-    for bars, column in zip(ax.containers, ("bound", "test_loss"), strict=True):
+    for bars, column in zip(ax.containers, ("bound", "test_loss", "estimated_loss"), strict=True):
         assert [bar.get_width() for bar in bars] == pytest.approx(table[column].fillna(0).tolist())
     assert [label.get_text() for label in ax.texts[:3]] == [
         *map(text.upward, table["bound"][:2]),

@@ -66,7 +66,9 @@ def assert_same(a, b):
 
 def assert_same_result(first, second):
     for field in dataclasses.fields(Record):
-        assert_same(getattr(first, field.name), getattr(second, field.name))
+        if field.name != "_estimate":
+            assert_same(getattr(first, field.name), getattr(second, field.name))
+    assert_same(*(own._estimate() and own._estimate()._asdict() for own in (first, second)))
     assert_same(first._draws._asdict(), second._draws._asdict())
     assert_same(first.samples, second.samples)
     assert repr(first) == repr(second)
@@ -260,7 +262,7 @@ def test_bad_files_get_a_clear_error(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda file: file.attrs.modify("pacjax_format", 5), "format 5.*Upgrade pacjax"),
+        (lambda file: file.attrs.modify("pacjax_format", 6), "format 6.*Upgrade pacjax"),
         (lambda file: file.attrs.pop("pacjax_format"), "not a pacjax result"),
         (lambda file: file.pop("posterior"), "damaged"),
         (lambda file: file["pacjax_draws/counts"].__setitem__(0, 99), "checksum"),

@@ -11,18 +11,20 @@ from released import FIXTURES
 
 import pacjax
 from pacjax.bounds.events import Event
-from pacjax.certificate.record import Draws, Record
+from pacjax.certificate.record import Draws, Estimate, Record
 from pacjax.data.options import Options
-from pacjax.storage import format1, format3, format4, netcdf, versions
+from pacjax.storage import format1, format3, format4, format5, netcdf, versions
 
 RBF = FIXTURES / "format1_rbf.nc"
 
 
 def test_a_new_field_needs_a_new_format():
-    assert set(format4.RECORD) == {field.name for field in dataclasses.fields(Record)}
-    assert set(format4.RECORD["settings"]) == {*Options().describe(""), "device", "fingerprint"}
+    assert {*format5.RECORD, "_estimate"} == {field.name for field in dataclasses.fields(Record)}
+    assert Estimate._fields == format5.ESTIMATE + format5.LEFT_OUT
+    assert set(format5.RECORD["settings"]) == {*Options().describe(""), "device", "fingerprint"}
     assert tuple(format1.HEADER["event"]) == Event._fields
-    assert set(Draws._fields) - {*format1.DRAWS, *format1.HEADER} == {"kind", "num_distinct"}
+    saved = {*format1.DRAWS, *format5.BALANCED_DRAWS, *format1.HEADER}
+    assert set(Draws._fields) - saved == {"kind", "num_distinct"}
 
 
 def test_every_format_leads_to_the_newest():
@@ -34,7 +36,7 @@ def test_the_schema_names_all_that_the_release_wrote(path):
     with h5py.File(path) as file:
         written = json.loads(file["pacjax/json"][...].tobytes())["header"]
     migrated = written | format3.BLANK | {"record": written["record"] | format3.BLANK_RECORD}
-    read = netcdf.read(path)[0], format4.from_format3(migrated)
+    read = netcdf.read(path)[0], format5.from_format4(format4.from_format3(migrated))
     assert len({json.dumps(header, sort_keys=True) for header in read}) == 1  # NaN equals no NaN
 
 
@@ -55,10 +57,10 @@ def test_an_old_mass_is_one_only_for_a_set(name):
 
 
 def test_a_migration_is_applied(monkeypatch):
-    monkeypatch.setitem(versions.SCHEMAS, 5, format4.HEADER | {"new": int})
-    monkeypatch.setitem(versions.MIGRATIONS, 4, lambda old: (old[0] | {"new": 7}, old[1]))
+    monkeypatch.setitem(versions.SCHEMAS, 6, format5.HEADER | {"new": int})
+    monkeypatch.setitem(versions.MIGRATIONS, 5, lambda old: (old[0] | {"new": 7}, old[1]))
     assert netcdf.read(RBF)[0]["new"] == 7
-    monkeypatch.setitem(versions.MIGRATIONS, 4, lambda old: old)
+    monkeypatch.setitem(versions.MIGRATIONS, 5, lambda old: old)
     with pytest.raises(ValueError, match="lacks new"):
         pacjax.load(RBF)
 

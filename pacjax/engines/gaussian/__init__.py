@@ -84,7 +84,7 @@ class GaussianEngine(Engine):
     def _pilot(self) -> Candidate | None:
         # optax is slow to import
         from pacjax.engines.gaussian import model, process
-        from pacjax.engines.gaussian.cavities import Cavities
+        from pacjax.engines.gaussian.cavities import FittedCavities
         from pacjax.engines.gaussian.design import Design
         from pacjax.engines.gaussian.fit import Fitter
         from pacjax.engines.gaussian.picker import NUM_RUNS, Picker
@@ -117,7 +117,7 @@ class GaussianEngine(Engine):
         fitter = Fitter(design, event, -space.log_share, options.effort, Clock(_FIT_TIME * spare))
         num_rounds = max(math.ceil(_NUM_ROUNDS * options.effort**0.5), _SCOUT_ROUNDS)
         fit = devices.agree(fitter.fit(num_rounds, has_classes))
-        cavities = Cavities.of(design, fit.posterior, fit.price, self.problem)
+        cavities = FittedCavities.of(design, fit.posterior, fit.price, self.problem)
         spare = clock.left - _CERTIFYING * design.seconds
         picker = Picker.of(
             space, design, fit.posterior, fit.price, options.effort, _FIT_TIME * spare

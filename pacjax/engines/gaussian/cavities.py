@@ -4,8 +4,8 @@ At its optimum the Gaussian is the prior times a factor for each row, which the 
 of that row's expected loss give. Dividing the factor out leaves the row's cavity distribution.
 """
 
+import dataclasses
 import math
-from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -93,7 +93,8 @@ def _without_row(seen: Moments, precisions: np.ndarray, are_leads: bool) -> np.n
     return found
 
 
-class Cavities(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class FittedCavities:
     """A few numbers for each row, which outlive the design and its memory."""
 
     seen: Moments
@@ -105,15 +106,21 @@ class Cavities(NamedTuple):
     """The nats for a unit of each row's loss, those of its copies included."""
 
     @classmethod
-    def of(cls, design: Design, posterior: Posterior, price: float, problem: Problem) -> "Cavities":
+    def of(
+        cls, design: Design, posterior: Posterior, price: float, problem: Problem
+    ) -> "FittedCavities":
         seen = design.moments(posterior)
         softened = seen
+        prices = price * problem.group_weights
         if design.loss is None:
-            bends = _softened(seen, price * problem.weights)
+            bends = _softened(seen, prices)
             top = _behind(bends, seen.tail_variances)
             tail = _behind(bends, seen.tail_variances + _without_row(seen, top, are_leads=True))
-            softened = design.moments(design.posterior_under(top, tail, posterior.num_top))
-        return cls(seen, softened, problem.rows, design.loss, price * problem.group_weights)
+            # Copies bend the Gaussian as one row would, so each gets its part of that.
+            parts = (problem.weights / problem.group_weights)[:, None]
+            given = design.posterior_under(parts * top, parts * tail, posterior.num_top)
+            softened = design.moments(given)
+        return cls(seen, softened, problem.rows, design.loss, prices)
 
     def _of_rows(self, part: slice) -> tuple[np.ndarray, np.ndarray]:
         """Their losses without them, and with them."""

@@ -84,7 +84,8 @@ def _steer(trainer: Trainer, event: Event, warmth: float) -> Controls:
     return Controls(1 / (temperature * event.num_rows), width, max(1 - warmth, LOG_LOSS))
 
 
-class Refitter(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Refitter:
     """Trains on from the end without some rows, until the Gaussian has forgotten them."""
 
     problem: Problem

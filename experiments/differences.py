@@ -1,0 +1,102 @@
+"""Does the stated error of `Comparison.difference` match its spread from sample to sample?
+
+Each study compares three priors on many samples from one source. For each pair, the table gives
+the root mean square of the stated errors over the standard deviation of the differences.
+"""
+
+import functools
+import itertools
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import common
+import numpy as np
+import pandas as pd
+from sources import Draw, digits, moons, tanh_network, teacher
+
+import pacjax
+from pacjax import priors
+
+FIGURES = ("bound", "kl", "loss")
+
+
+class Study(NamedTuple):
+    draw: Draw
+    priors: dict[str, Any]
+    num_rows: int
+    options: dict[str, Any]
+
+
+def studies(folder: Path) -> dict[str, Study]:
+    halves = digits(folder, lambda digit: digit >= 5)
+    kernels = {"rbf 2": priors.rbf(2.0), "rbf 3": priors.rbf(3.0), "nngp": priors.nngp(2)}
+    for_noise = {"linear": priors.linear(), "rbf 3": priors.rbf(3.0), "rbf 6": priors.rbf(6.0)}
+    networks = {"mlp 8": priors.mlp((8,)), "mlp 8, 8": priors.mlp((8, 8)), "tanh": tanh_network}
+    exact = {"tolerance": 0}
+    return {
+        "kernels, version spaces": Study(halves, kernels, 300, exact),
+        "kernels, auto": Study(halves, kernels, 300, {}),
+        "noisy labels, fitted": Study(teacher(5, 0.1), for_noise, 300, {"method": "variational"}),
+        "networks, version spaces": Study(moons(0.1), networks, 100, exact),
+    }
+
+
+def compared(study: Study, seed: int) -> pacjax.Comparison:
+    x, y = study.draw(np.random.default_rng([study.num_rows, seed]), study.num_rows)
+    return pacjax.compare(study.priors, x, y, seed=seed, progress=False, **study.options)
+
+
+def differences(study: Study, comparison: pacjax.Comparison) -> list[dict[str, Any]]:
+    """Of each pair of priors that both have a result."""
+    names = [name for name in study.priors if name in comparison.results]
+    wanted = [*FIGURES, *(f"{figure}_se" for figure in FIGURES), "is_tied"]
+    found = [comparison.difference(a, b) for a, b in itertools.combinations(names, 2)]
+    return [
+        {"pair": f"{own.a} less {own.b}"} | {name: getattr(own, name) for name in wanted}
+        for own in found
+    ]
+
+
+def one_sample(study: Study, seed: int) -> list[dict[str, Any]]:
+    return differences(study, compared(study, seed))
+
+
+def summary(samples: pd.DataFrame) -> dict[str, Any]:
+    """Of one pair."""
+    ratios = {
+        f"{figure}: stated / real": np.sqrt((samples[f"{figure}_se"] ** 2).mean())
+        / samples[figure].std()
+        for figure in FIGURES
+    }
+    return {
+        "samples": len(samples),
+        "mean difference in bounds": samples["bound"].mean(),
+        "its spread": samples["bound"].std(),
+        "tied": samples["is_tied"].mean(),
+        **ratios,
+    }
+
+
+def main() -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("--mnist", type=Path, required=True, help="folder with its four files")
+    parser.add_argument("--samples", type=int, default=40, help="for each study")
+    parser.add_argument("--only", default="", help="the studies whose names hold this")
+    arguments = parser.parse_args()
+    experiment = common.Experiment("differences", arguments)
+    rows = []
+    for name, study in studies(arguments.mnist).items():
+        if arguments.only not in name:
+            continue
+        each = [
+            experiment.step(f"{name}, seed {seed}", functools.partial(one_sample, study, seed))
+            for seed in range(arguments.samples)
+        ]
+        samples = pd.DataFrame(itertools.chain.from_iterable(each))
+        for pair, own in samples.groupby("pair", sort=False):
+            rows.append({"study": name, "pair": pair} | summary(own))
+    experiment.show("differences", rows)
+
+
+if __name__ == "__main__":
+    main()

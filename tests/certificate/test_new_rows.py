@@ -1,0 +1,113 @@
+"""`scores`, `evaluate` and `test_loss_se`: an ensemble on rows that it never saw."""
+
+import datasets
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from released import FIXTURES, distance, heights
+from scipy import stats
+
+import pacjax
+from pacjax import bounds, priors
+
+X, Y, (X_NEW, Y_NEW) = datasets.teacher(100, 10)
+
+
+@pytest.fixture(scope="module")
+def result():
+    return pacjax.analyze(priors.linear(intercept=False), X, Y, test=(X_NEW, Y_NEW))
+
+
+def test_the_held_out_error_bar_covers_the_true_loss(result):
+    """A line's true loss is its angle to the teacher, over π."""
+    rng = np.random.default_rng(0)
+    teacher = rng.normal(size=10)
+    weights = result.scores(np.eye(10))
+    cosines = weights @ teacher / np.linalg.norm(weights, axis=1) / np.linalg.norm(teacher)
+    truth = np.mean(np.arccos(cosines)) / np.pi
+    assert result.test_loss == pytest.approx(truth, abs=2 * result.test_loss_se)
+    samples = np.random.default_rng(1).normal(size=(100, 100, 10))
+    each = [result.evaluate(x, x @ teacher > 0) for x in samples]
+    assert np.mean([abs(own.loss - truth) < 2 * own.loss_se for own in each]) >= 0.88
+    spread = np.std([own.loss for own in each])
+    assert np.mean([own.loss_se for own in each]) == pytest.approx(spread, rel=0.2)
+
+
+def test_every_error_bar_in_the_report_says_what_it_covers(result):
+    pieces = " ".join(str(result).split()).split("+/- ")[1:]
+    meanings = [piece.partition("(")[2].partition(")")[0] for piece in pieces]
+    assert meanings == ["standard error over samples"] * 2 + ["Monte Carlo standard error"]
+
+
+def test_the_figures_follow_from_the_scores(result):
+    is_wrong = (result.scores(X_NEW) > 0) != Y_NEW
+    found = result.evaluate(X_NEW, Y_NEW)
+    np.testing.assert_allclose(found.draw_losses, is_wrong.mean(axis=1))
+    assert found.loss_se == pytest.approx(stats.sem(is_wrong.mean(axis=0), ddof=0))
+    assert found.bound == bounds.test_set(found.loss, 100, 0.05)
+    assert found.class_losses[True] == pytest.approx(is_wrong[:, Y_NEW].mean())
+    assert found.prediction_loss == np.mean(result.predict(X_NEW) != Y_NEW)
+    assert str(found).startswith("Loss on 100 new rows") and str(found).isascii()
+
+
+def test_a_loaded_result_takes_another_loss(result, tmp_path):
+    def missed(scores, y):
+        return jnp.where(y == 1, 1.0 * (scores <= 0), 0.0)
+
+    result.save(tmp_path / "result.nc")
+    found = pacjax.load(tmp_path / "result.nc").evaluate(X_NEW, Y_NEW, loss=missed)
+    assert found.loss == pytest.approx(result.class_test_losses[True] * Y_NEW.mean())
+    assert found.class_losses[False] == 0
+
+
+def test_a_loss_of_ones_own_must_be_passed_again_after_loading():
+    loaded, (x, y) = pacjax.load(FIXTURES / "format1_loss.nc"), heights(5, 1)
+    with pytest.raises(ValueError, match=r"loss=your_loss"):
+        loaded.evaluate(x, y)
+    found = loaded.evaluate(x, y, loss=distance)
+    assert found.loss == pytest.approx(loaded.test_loss, abs=1e-5) and found.class_losses is None
+    assert found.prediction_loss == pytest.approx(
+        float(distance(loaded.predict(x), y).mean()), abs=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "message"),
+    [
+        ((X, Y), {}, "training rows"),
+        ((X_NEW, Y_NEW[1:]), {}, "one label per row"),
+        ((X_NEW[:, 1:], Y_NEW), {}, "shape"),
+        ((X_NEW, Y_NEW), {"loss": lambda scores, y: 2 + 0 * scores}, r"\[0, 1\]"),
+        ((X_NEW, Y_NEW), {"loss": lambda scores, y: 1.0 * (scores > scores.mean())}, "other rows"),
+    ],
+)
+def test_what_would_give_a_false_bound_is_refused(result, rows, options, message):
+    with pytest.raises(ValueError, match=message):
+        result.evaluate(*rows, **options)
+
+
+def test_too_many_scores_are_refused_with_a_number_that_would_do(result, monkeypatch):
+    monkeypatch.setattr("pacjax.result._MOST_SCORES", 10 * result.num_draws)
+    with pytest.raises(ValueError, match="at most 10 rows"):
+        result.scores(X_NEW)
+
+
+@pytest.mark.parametrize("method", ["gp", "variational"])
+def test_a_process_gives_whole_functions(method):
+    """Far from the training rows they have the prior's covariance."""
+    x, y = datasets.moons(40)
+    result = pacjax.analyze(priors.rbf(0.5), x, y, method=method)
+    far = np.array([[20.0, 0.0], [20.0, 0.5], [20.0, 9.0]])
+    scores = result.scores(far)
+    expected = np.exp(-((far[:, None, 1] - far[:, 1]) ** 2) / 0.5)
+    np.testing.assert_allclose(np.corrcoef(scores.T), expected, atol=3 / np.sqrt(len(scores)))
+    np.testing.assert_array_equal(scores, result.scores(far))
+
+
+def test_many_classes_have_a_score_each():
+    x, y, (x_new, y_new) = datasets.digits(ten_classes=True)
+    result = pacjax.analyze(priors.rbf(3.0), x[:150], y[:150], effort=0.1)
+    scores = result.scores(x_new[:100])
+    assert scores.shape == (result.num_draws, 100, 10)
+    found = result.evaluate(x_new[:100], y_new[:100])
+    assert np.mean(scores.argmax(axis=2) != y_new[:100]) == pytest.approx(found.loss, abs=0.01)
