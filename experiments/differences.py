@@ -32,12 +32,16 @@ def studies(folder: Path) -> dict[str, Study]:
     kernels = {"rbf 2": priors.rbf(2.0), "rbf 3": priors.rbf(3.0), "nngp": priors.nngp(2)}
     for_noise = {"linear": priors.linear(), "rbf 3": priors.rbf(3.0), "rbf 6": priors.rbf(6.0)}
     networks = {"mlp 8": priors.mlp((8,)), "mlp 8, 8": priors.mlp((8, 8)), "tanh": tanh_network}
+    for_moons = {f"rbf {scale}": priors.rbf(scale) for scale in (0.3, 0.6, 1.2)}
     exact = {"tolerance": 0}
+    fitted = {"method": "variational"}
     return {
-        "kernels, version spaces": Study(halves, kernels, 300, exact),
-        "kernels, auto": Study(halves, kernels, 300, {}),
-        "noisy labels, fitted": Study(teacher(5, 0.1), for_noise, 300, {"method": "variational"}),
-        "networks, version spaces": Study(moons(0.1), networks, 100, exact),
+        "kernels, digits": Study(halves, kernels, 300, {}),
+        "kernels, moons": Study(moons(0.1), for_moons, 100, exact),
+        "kernels, noisy moons": Study(moons(0.25), for_moons, 200, {"method": "gp"}),
+        "fitted, noisy labels": Study(teacher(5, 0.1), for_noise, 300, fitted),
+        "fitted, ten classes": Study(digits(folder), kernels, 300, fitted),
+        "networks, moons": Study(moons(0.1), networks, 100, exact),
     }
 
 

@@ -178,6 +178,15 @@ def sweep(checkpoint, **others):
     return pacjax.compare(named, *heights(8, 0), **options, checkpoint=checkpoint)
 
 
+def format_5_cases():
+    fitted = {"method": "variational"}
+    return {
+        "balanced": Case(priors.linear(), copies, 24, fitted | {"class_weight": "balanced"}),
+        "ready_loss": Case(priors.linear(), heights, 12, fitted | {"loss": pacjax.losses.miss(1)}),
+        "folds": Case(priors.tree(1), halves, 24),
+    }
+
+
 BY_FORMAT = {
     1: CASES | {"ordinal": Case(walking_cutpoints, thirds, 6)},
     2: format_2_cases() if hasattr(priors, "tree") else {},  # the first release reads this file too
@@ -193,4 +202,5 @@ BY_FORMAT = {
         "numpy_kernel": Case(PRIORS["numpy_kernel"], thirds, 9),
         "tree": Case(priors.tree(1), halves, 24),
     },
+    5: format_5_cases() if hasattr(pacjax, "losses") else {},
 }

@@ -1,5 +1,7 @@
 """Differences between priors, ties, sweeps without steps, and studies that grow."""
 
+import dataclasses
+
 import datasets
 import numpy as np
 import pandas as pd
@@ -30,7 +32,7 @@ def test_a_difference_is_one_result_less_the_other(comparison):
     assert found.loss == a.estimated_loss - b.estimated_loss == -reverse.loss
     assert (found.kl_se, found.loss_se) == pytest.approx((reverse.kl_se, reverse.loss_se))
     pd.testing.assert_frame_equal(found.by_row, a.by_row - b.by_row)
-    jackknife = np.sqrt(120) * found.by_row["left_out_nats"].std(ddof=0)
+    jackknife = np.sqrt(0.75 * 120) * found.by_row["left_out_nats"].std(ddof=0)
     assert found.kl_se == pytest.approx(jackknife, rel=0.02)
     assert not found.is_tied and "1.5 is tighter" in str(found)
 
@@ -55,8 +57,7 @@ def test_the_samplers_own_error_can_make_a_tie(comparison):
     """As with ln P(U) of −103.2 ± 4.4 beside −107.4 ± 0.0."""
     a, b = comparison.results[1.5], comparison.results[0.3]
     gap = b.kl - a.kl
-    runs = a.run_log_masses + gap * np.resize([1.0, -1.0], a.num_runs) * np.sqrt(a.num_runs)
-    unsure = pacjax.result.dataclasses.replace(a, run_log_masses=runs, log_normalizer_se=gap)
+    unsure = dataclasses.replace(a, log_normalizer_se=gap)
     other = pacjax.Comparison(comparison.table, {1.5: unsure, 0.3: b}, 0.05)
     assert other.difference(1.5, 0.3).is_tied
 

@@ -36,7 +36,8 @@ def test_docstrings(path):
 
 
 def test_the_reference_names_everything_public():
-    names = [n for m in (pacjax, pacjax.bounds, pacjax.priors, pacjax.luckiness) for n in m.__all__]
+    modules = pacjax, pacjax.bounds, pacjax.priors, pacjax.losses, pacjax.luckiness
+    names = [name for module in modules for name in module.__all__]
     for kind in (pacjax.Result, pacjax.Comparison):
         names += [*dir(kind), *(field.name for field in dataclasses.fields(kind))]
     text = (ROOT / "docs" / "api.md").read_text()

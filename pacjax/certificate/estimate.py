@@ -17,7 +17,7 @@ from pacjax.certificate.sampling import influences, row_shares, standard_error
 
 # Left-out losses are not independent, since each row trains the others' ensembles. That multiplies
 # the variance of their mean by 1 for a stable learner, and by up to about 2 for others.
-DEPENDENCE = 2
+_DEPENDENCE = 2
 # A loss of 0 or 1 has no odds to scale, so it is moved inward by this much.
 _NEARLY_NONE = 1e-12
 
@@ -84,19 +84,19 @@ class _Source(NamedTuple):
             losses = _with_mean(losses, shares, train_loss + max(shares @ found.gaps, 0.0))
         nats = np.maximum(found.nats, 0.0)
         of_loss = influences(losses, strata, shares)
-        replicates = nats[None] if found.replicates is None else found.replicates
-        replicates = is_counted * (
-            replicates - replicates[:, is_counted].mean(axis=1, keepdims=True)
-        )
+        of_nats = nats[None] if found.nats_replicates is None else found.nats_replicates
+        of_nats = is_counted * (of_nats - of_nats[:, is_counted].mean(axis=1, keepdims=True))
+        each_loss = losses[None] if found.loss_replicates is None else found.loss_replicates
         return Estimate(
             loss=min(float(shares @ losses), 1.0),
-            loss_se=math.hypot(math.sqrt(DEPENDENCE) * standard_error(of_loss), shares.max()),
+            loss_se=math.hypot(math.sqrt(_DEPENDENCE) * standard_error(of_loss), shares.max()),
             rows=study.row_numbers,
             losses=losses,
             nats=nats,
             loss_influences=of_loss,
-            nats_influences=replicates.mean(axis=0),
-            nats_noise=(replicates[0] - replicates[-1]) / 2,
+            nats_influences=of_nats.mean(axis=0),
+            loss_noise=shares * (each_loss[0] - each_loss[-1]) / 2,
+            nats_noise=(of_nats[0] - of_nats[-1]) / 2,
         )
 
 

@@ -62,8 +62,9 @@ class Estimate(NamedTuple):
     loss_influences: np.ndarray
     nats_influences: np.ndarray
     """How far each row moves the estimate, and −ln Z. Each adds up to zero."""
+    loss_noise: np.ndarray
     nats_noise: np.ndarray
-    """Numbers as large as the Monte Carlo error in ``nats_influences``, where that is known."""
+    """Numbers as large as the Monte Carlo error in those influences, where that is known."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -75,8 +75,9 @@ class LeftOut(NamedTuple):
     If given, the estimate is the ensemble's own training loss plus the mean gap. That cancels
     most of what the stand-in gets wrong.
     """
-    replicates: np.ndarray | None = None
-    """(1 or 2, rows): if ``nats`` has Monte Carlo error, versions whose errors are independent."""
+    nats_replicates: np.ndarray | None = None
+    loss_replicates: np.ndarray | None = None
+    """(1 or 2, rows): where there is Monte Carlo error, versions whose errors are independent."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -172,15 +172,16 @@ class Folds:
         prices = price * self.problem.group_weights
         each = self._partitions
         held_out = [partition.held_out for partition in each]
-        losses = np.mean([own.losses for own in held_out], axis=(0, 1))
+        each_loss = np.mean([own.losses for own in held_out], axis=1)
+        losses = each_loss.mean(axis=0)
         gaps = losses - np.mean([partition.train_losses for partition in each], axis=0)
         if self._size > 1:
             gaps *= math.pow(1 - 1 / self._size, _GAP_EXPONENT)
         if self.problem.options.loss is not None:
             replicates = np.array([_nats_of_losses(own.losses, prices) for own in held_out])
             nats = _nats_of_losses(np.vstack([own.losses for own in held_out]), prices)
-            return LeftOut(losses, nats, gaps, replicates)
+            return LeftOut(losses, nats, gaps, replicates, each_loss)
         replicates = np.array([_nats_of_errors(own.margins, prices) for own in held_out])
         nats = _nats_of_errors(np.vstack([own.margins for own in held_out]), prices)
         train_margins = np.mean([partition.train_margins for partition in each], axis=0)
-        return LeftOut(losses, _smoothed(nats, train_margins, prices), gaps, replicates)
+        return LeftOut(losses, _smoothed(nats, train_margins, prices), gaps, replicates, each_loss)

@@ -95,7 +95,7 @@ def losses(record: Record, draws: Draws, is_process: bool, ax: "Axes | None") ->
     estimate, error = record.estimated_loss, record.estimated_loss_se
     if estimate is not None and error is not None:
         reach = style.REACH * error
-        label = f"estimate of the mean, {estimate:.3f} {style.ERRORS}"
+        label = f"estimate of the mean, {estimate:.3f} (band: {style.ERRORS})"
         look: dict[str, Any] = {"color": style.ESTIMATE, "alpha": 0.15, "linewidth": 0, "zorder": 0}
         ax.axvspan(max(estimate - reach, 0), estimate + reach, label=label, **look)
         ax.axvline(estimate, color=style.ESTIMATE)

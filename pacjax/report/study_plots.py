@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _IN_SIGHT = 2
 # Names are taken for a sweep if at least this many are numbers.
 _FEWEST_SWEPT = 3
+# Up to this many settings each get a tick of their own.
+_MOST_TICKS = 8
 _ESTIMATE = f"estimate {style.ERRORS}"
 _HELD_OUT = f"held-out {style.ERRORS}"
 _CONSTANT = "best constant"
@@ -63,6 +65,9 @@ def comparison(table: pd.DataFrame, delta: float, loss_name: str, ax: "Axes | No
     settings = np.unique(np.concatenate([own.index for own in sweeps.values()]))
     if _is_geometric(settings):
         _plain_log_axis(ax)
+    if len(settings) <= _MOST_TICKS:
+        ax.set_xticks(settings, labels(settings))
+        ax.set_xticks([], minor=True)
     _lines(ax, sweeps, delta, loss_name)
     ax.set_xlabel("setting")
     return ax

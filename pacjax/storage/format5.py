@@ -27,7 +27,15 @@ HEADER = format4.HEADER | {
 
 ESTIMATE = ("loss", "loss_se")
 # In the group pacjax_left_out, with an entry for each certified row, or none after rows=False.
-LEFT_OUT = ("rows", "losses", "nats", "loss_influences", "nats_influences", "nats_noise")
+LEFT_OUT = (
+    "rows",
+    "losses",
+    "nats",
+    "loss_influences",
+    "nats_influences",
+    "loss_noise",
+    "nats_noise",
+)
 # In the group pacjax_draws, if class_weight is "balanced".
 BALANCED_DRAWS = ("class_sizes", "class_losses")
 

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from pacjax.certificate.estimate import DEPENDENCE
 from pacjax.certificate.record import Estimate
 from pacjax.report import pictures, text
 from pacjax.result import Result
@@ -29,6 +28,15 @@ _STEP = 1e-3
 _NEARLY_ONE = 1 - 1e-12
 # The noise in left-out nats is itself measured roughly, so this share of a variance always stays.
 _LEAST_SHARE = 0.1
+# The jackknife counts what two rows do together twice, so the true variance of a difference in nats
+# lies between half of its figure and the whole.
+_JACKKNIFE_SHARE = 0.75
+# A row also moves the other rows' left-out losses. Once a prior has learned its task, that offsets
+# most of the row's own loss; until then it adds to it. The estimate over the bound tells which, and
+# these factors turn that into the ratio of true to jackknifed variance. A soft target's is larger,
+# since its price follows the sample. experiments/differences.py measures what they give.
+_HARD_FACTOR = 2.25
+_SOFT_FACTOR = 4.0
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -44,7 +52,8 @@ class Difference:
         bound: The difference in the certificates.
         bound_se: Its standard error.
         kl: The difference in `Result.kl`; for version spaces, that in −ln P(U).
-        kl_se: Its standard error.
+        kl_se: Its standard error, among samples that leave each prior its kind of target. It is
+            rough for a soft target, which trades KL against training loss at little cost.
         loss: The difference in `Result.estimated_loss`.
         loss_se: Its standard error.
         by_row: The difference in `Result.by_row`, on the rows that both certified.
@@ -132,6 +141,18 @@ def _sums(values: np.ndarray) -> np.ndarray:
     return np.add.outer(values, values)
 
 
+def _signal(influences: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """The jackknife's variance for every two results, less what Monte Carlo error put into it."""
+    variances = _distances(influences)
+    return np.maximum(variances - _distances(noise), _LEAST_SHARE * variances)
+
+
+def _dependence(result: Result) -> float:
+    """The variance of its estimate from sample to sample, over the jackknife's."""
+    factor = _HARD_FACTOR if result._draws.kind == "version space" else _SOFT_FACTOR
+    return factor * min((result.estimated_loss or 0.0) / result.bound, 1.0)
+
+
 class Pairing:
     """The standard errors of the differences between every two of some results.
 
@@ -141,29 +162,37 @@ class Pairing:
     def __init__(self, results: Mapping[Any, Result]) -> None:
         self._results = dict(results)
         self._places = {name: place for place, name in enumerate(results)}
-        estimates = [_with_rows(result) for result in results.values()]
-        num_rows = max((own.rows.max() + 1 for own in estimates if own), default=1)
-        of_nats, of_loss, noise = np.zeros((3, len(results), num_rows))
-        for place, estimate in enumerate(estimates):
-            if estimate is None:
-                of_nats[place] = of_loss[place] = math.nan
-                continue
-            of_nats[place, estimate.rows] = estimate.nats_influences
-            of_loss[place, estimate.rows] = estimate.loss_influences
-            noise[place, estimate.rows] = estimate.nats_noise
+        self._estimates = [_with_rows(result) for result in results.values()]
         slopes = np.array([_slope(result) for result in results.values()])
         sampler = np.array(list(map(_monte_carlo_error, results.values(), slopes)))
+        of_nats = self._matrix("nats_influences")
+        nats_noise = self._matrix("nats_noise")
 
-        def errors(scales: np.ndarray) -> np.ndarray:
-            variances = _distances(scales[:, None] * of_nats)
-            of_noise = _distances(scales[:, None] * noise)
-            variances = np.maximum(variances - of_noise, _LEAST_SHARE * variances)
+        def errors(scales: np.ndarray, shares: np.ndarray | float) -> np.ndarray:
+            by_sample = _signal(scales[:, None] * of_nats, scales[:, None] * nats_noise)
             by_seed = np.square(scales * np.where(scales > 0, sampler, 0.0))
-            return np.sqrt(variances + _sums(by_seed))
+            return np.sqrt(shares * by_sample + _sums(by_seed))
 
-        self._kl_errors = errors(np.ones(len(results)))
-        self._rate_errors = errors(slopes)
-        self._loss_errors = np.sqrt(DEPENDENCE * _distances(of_loss))
+        self._rate_errors = errors(slopes, _JACKKNIFE_SHARE)
+        # A soft target's KL is only a part of its nats, and moves at least as far as they do.
+        is_hard = np.array([result._draws.kind == "version space" for result in results.values()])
+        shares = np.where(np.logical_and.outer(is_hard, is_hard), _JACKKNIFE_SHARE, 1.0)
+        self._kl_errors = errors(np.ones(len(results)), shares)
+        loss_noise = self._matrix("loss_noise")
+        dependence = _sums(np.array([_dependence(result) for result in results.values()])) / 2
+        by_sample = dependence * _signal(self._matrix("loss_influences"), loss_noise)
+        self._loss_errors = np.sqrt(by_sample + _distances(loss_noise))
+
+    def _matrix(self, field: str) -> np.ndarray:
+        """That field of each estimate, with a column for each row of the user's data."""
+        num_rows = max((own.rows.max() + 1 for own in self._estimates if own), default=1)
+        matrix = np.zeros((len(self._estimates), num_rows))
+        for values, estimate in zip(matrix, self._estimates, strict=True):
+            if estimate is None:
+                values[:] = math.nan
+            else:
+                values[estimate.rows] = getattr(estimate, field)
+        return matrix
 
     def bound_error(self, a: Any, b: Any) -> float:
         """The error in `_rate`, scaled as the difference itself is."""

@@ -52,7 +52,7 @@ def test_the_rows_that_hold_an_arc_in_place_are_the_costliest():
     [
         (priors.rbf(4.0), {}),
         (priors.rbf(4.0), {"method": "variational"}),
-        pytest.param(priors.linear(), {}, marks=pytest.mark.slow),
+        pytest.param(priors.mlp((16,)), {}, marks=pytest.mark.slow),
     ],
 )
 def test_flipped_labels_are_among_the_costliest_rows(prior, options):
@@ -62,7 +62,7 @@ def test_flipped_labels_are_among_the_costliest_rows(prior, options):
     y[flipped] ^= True
     result = pacjax.analyze(prior, x[:500], y, **options)
     costliest = result.by_row["left_out_nats"].nlargest(15).index
-    assert costliest.isin(flipped).sum() >= (8 if prior.__class__ is priors.rbf().__class__ else 5)
+    assert costliest.isin(flipped).sum() >= 8
 
 
 @pytest.mark.parametrize(

@@ -127,6 +127,17 @@ def test_npz_arrays_are_used_as_they_are(run):
     assert (found["num_test"], found["num_certified"]) == (4, 16)
 
 
+def test_compare_prints_the_estimates_and_differences_of_a_balanced_error(run):
+    line = f"compare {QUICK} --prior rbf --prior rbf-long --balanced"
+    found, out = parse(run(f"{line} --json")[1]), run(line)[1]
+    best, other = found["table"]
+    result, difference = found["results"][other], found["differences"][other]
+    assert result["bound"] == pytest.approx(np.mean(list(result["class_bounds"].values())))
+    assert f"{result['estimated_loss']:.3f} +/- {result['estimated_loss_se']:.3f}" in out
+    assert f"{difference['bound']:+.4f} +/- {difference['bound_se']:.4f}" in out
+    assert f"Differences from {best}" in out and "balanced error" in out
+
+
 def test_compare_divides_delta_and_keeps_going(run):
     Path("=own.py").write_text(
         "import pacjax\nprint('noise')\nwide = pacjax.priors.rbf(9)\ndef bad(x): raise KeyError(1)"

@@ -13,8 +13,8 @@ Y = 5 + X[:, 0] + 0.2 * RNG.normal(size=300)
 READY = [losses.absolute(2.0), losses.squared(2.0), losses.miss(0.5)]
 
 
-def analyze(y, loss, prior=priors.linear()):  # noqa: B008
-    return pacjax.analyze(prior, X, y, loss=loss, method="variational", effort=0.1)
+def analyze(y, loss):
+    return pacjax.analyze(priors.linear(), X, y, loss=loss, method="variational", effort=0.1)
 
 
 def test_their_values():

@@ -91,6 +91,11 @@ def test_a_file_loads_and_predicts_as_when_it_was_written(version, name, tmp_pat
     for each in (result, again):
         assert each.bound == expected["bound"]
         assert each.quantile_bound(0.1) == pytest.approx(expected["quantile_bound"], rel=1e-9)
+        if version >= 5:
+            assert [each.estimated_loss, each.estimated_loss_se] == expected["estimate"]
+            assert each.by_row.to_numpy().tolist() == expected["by_row"]
+            found = each.evaluate(*BY_FORMAT[version][name].test)
+            assert [found.loss, found.loss_se] == pytest.approx(expected["test_loss"], abs=1e-5)
         if each.classes is None:
             np.testing.assert_allclose(each.predict(x), expected["predict"], atol=1e-5)
             continue

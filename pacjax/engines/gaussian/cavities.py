@@ -102,8 +102,10 @@ class FittedCavities:
     """Its variances say how far each reading's mean gives way to a pull on it."""
     rows: Rows
     loss: Loss | None
-    prices: np.ndarray
-    """The nats for a unit of each row's loss, those of its copies included."""
+    price: float
+    """The nats for a unit of loss at which the Gaussian was fitted."""
+    weights: np.ndarray
+    """What each row's loss counts, with that of its copies."""
 
     @classmethod
     def of(
@@ -111,23 +113,22 @@ class FittedCavities:
     ) -> "FittedCavities":
         seen = design.moments(posterior)
         softened = seen
-        prices = price * problem.group_weights
         if design.loss is None:
-            bends = _softened(seen, prices)
+            bends = _softened(seen, price * problem.group_weights)
             top = _behind(bends, seen.tail_variances)
             tail = _behind(bends, seen.tail_variances + _without_row(seen, top, are_leads=True))
             # Copies bend the Gaussian as one row would, so each gets its part of that.
             parts = (problem.weights / problem.group_weights)[:, None]
             given = design.posterior_under(parts * top, parts * tail, posterior.num_top)
             softened = design.moments(given)
-        return cls(seen, softened, problem.rows, design.loss, prices)
+        return cls(seen, softened, problem.rows, design.loss, price, problem.group_weights)
 
     def _of_rows(self, part: slice) -> tuple[np.ndarray, np.ndarray]:
         """Their losses without them, and with them."""
         seen = Moments(*(array[part].astype(np.float64) for array in self.seen))
         softened = Moments(*(array[part].astype(np.float64) for array in self.softened))
         rows = self.rows.take(part)
-        prices = self.prices[part]
+        prices = self.price * self.weights[part]
         are_leads = self.loss is None
         precisions = prices[:, None] * seen.curvatures
         variances = _without_row(seen, precisions, are_leads) + seen.tail_variances + seen.residuals
@@ -140,8 +141,9 @@ class FittedCavities:
         left_out = _losses(seen.means + reach * pulls, variances, rows, self.loss)
         return left_out, _losses(seen.means, seen.variances, rows, self.loss)
 
-    def __call__(self, _: float) -> LeftOut:
+    def __call__(self, price: float) -> LeftOut:
+        """``price`` is what a unit of loss costs in the bound. The fit may have used less."""
         size = max(_SCORES_AT_ONCE // self.seen.means.shape[1], 1)
-        losses, train_losses = np.hstack([self._of_rows(p) for p in spans(len(self.prices), size)])
+        losses, train_losses = np.hstack([self._of_rows(p) for p in spans(len(self.weights), size)])
         # The nats are the integral of the loss as its price rises from 0, by the trapezoid rule.
-        return LeftOut(losses, self.prices * (losses + train_losses) / 2)
+        return LeftOut(losses, price * self.weights * (losses + train_losses) / 2)
