@@ -37,6 +37,7 @@ def studies(folder: Path) -> dict[str, Study]:
     fitted = {"method": "variational"}
     return {
         "kernels, digits": Study(halves, kernels, 300, {}),
+        "kernels, digits, version spaces": Study(halves, kernels, 300, exact),
         "kernels, moons": Study(moons(0.1), for_moons, 100, exact),
         "kernels, noisy moons": Study(moons(0.25), for_moons, 200, {"method": "gp"}),
         "fitted, noisy labels": Study(teacher(5, 0.1), for_noise, 300, fitted),

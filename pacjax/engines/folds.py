@@ -22,7 +22,7 @@ from pacjax.progress.bar import Tick, track
 
 # The folds' work, as a share of the analysis's. Forecasts are rough, so it leaves room under the
 # third that the manual promises.
-_SHARE = 0.22
+_SHARE = 0.17
 # An analysis may fill its time budget, which the folds then overrun.
 _TIMED_SHARE = 0.06
 # A fold's draws are also scored on about this many of the rows that they were fitted to.
