@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import common
 import numpy as np
 import pandas as pd
-from sources import Draw, digits, moons, tanh_network, teacher
+from sources import Draw, clusters, digits, moons, tanh_network, teacher, wave
 
 import pacjax
-from pacjax import priors
+from pacjax import losses, priors
 
 FIGURES = ("bound", "kl", "loss")
 
@@ -33,6 +33,8 @@ def studies(folder: Path) -> dict[str, Study]:
     for_noise = {"linear": priors.linear(), "rbf 3": priors.rbf(3.0), "rbf 6": priors.rbf(6.0)}
     networks = {"mlp 8": priors.mlp((8,)), "mlp 8, 8": priors.mlp((8, 8)), "tanh": tanh_network}
     for_moons = {f"rbf {scale}": priors.rbf(scale) for scale in (0.3, 0.6, 1.2)}
+    for_wave = {f"rbf {scale}": priors.rbf(scale) for scale in (0.5, 1.0, 2.0)}
+    absolute = {"loss": losses.absolute(2.0)}
     exact = {"tolerance": 0}
     fitted = {"method": "variational"}
     return {
@@ -42,6 +44,9 @@ def studies(folder: Path) -> dict[str, Study]:
         "kernels, noisy moons": Study(moons(0.25), for_moons, 200, {"method": "gp"}),
         "fitted, noisy labels": Study(teacher(5, 0.1), for_noise, 300, fitted),
         "fitted, ten classes": Study(digits(folder), kernels, 300, fitted),
+        "fitted, two classes": Study(halves, kernels, 300, fitted),
+        "fitted, regression": Study(wave, for_wave, 200, fitted | absolute),
+        "several engines, three classes": Study(clusters, for_noise, 200, {}),
         "networks, moons": Study(moons(0.1), networks, 100, exact),
     }
 

@@ -35,6 +35,14 @@ def test_a_difference_is_one_result_less_the_other(comparison):
     jackknife = np.sqrt(0.75 * 120) * found.by_row["left_out_nats"].std(ddof=0)
     assert found.kl_se == pytest.approx(jackknife, rel=0.02)
     assert not found.is_tied and "1.5 is tighter" in str(found)
+    assert found.has_like_targets and "compare bounds" not in str(found)
+
+
+def test_a_soft_targets_kl_is_not_passed_off_as_a_match_for_a_version_spaces(comparison):
+    soft = compared(0, method="variational").results[2.0]
+    mixed = pacjax.Comparison(comparison.table, {1.5: comparison.results[1.5], 2.0: soft}, 0.05)
+    found = mixed.difference(1.5, 2.0)
+    assert not found.has_like_targets and "compare bounds" in str(found)
 
 
 def test_ties_come_from_the_error_that_is_shown(comparison):
@@ -69,6 +77,20 @@ def test_the_stated_errors_match_the_spread_over_samples():
         found = pd.DataFrame([vars(own.difference(*pair)) for own in each])
         for name in ("bound", "kl", "loss"):
             assert found[f"{name}_se"].mean() == pytest.approx(found[name].std(), rel=0.3)
+
+
+@pytest.mark.slow
+def test_a_soft_targets_kl_error_covers_the_moves_of_its_price():
+    """The jackknife alone falls short of this spread. The correction is rough, and errs wide."""
+    x, y, _ = datasets.digits()
+    named = {scale: priors.rbf(scale) for scale in (1.5, 2.0)}
+    each = []
+    for seed in range(30):
+        rows = np.random.default_rng(seed).choice(len(y), 200, replace=False)
+        own = pacjax.compare(named, x[rows], y[rows], seed=seed, method="variational")
+        each.append(vars(own.difference(1.5, 2.0)))
+    found = pd.DataFrame(each)
+    assert 1 < found["kl_se"].mean() / found["kl"].std() < 2
 
 
 @pytest.mark.slow

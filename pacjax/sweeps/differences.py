@@ -37,6 +37,8 @@ _JACKKNIFE_SHARE = 0.75
 # since its price follows the sample. experiments/differences.py measures what they give.
 _HARD_FACTOR = 2.25
 _SOFT_FACTOR = 4.0
+# At a feedback of 1 the price would run away, but the ends of its range stop it before that.
+_MOST_FEEDBACK = 0.75
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -57,6 +59,8 @@ class Difference:
         loss: The difference in `Result.estimated_loss`.
         loss_se: Its standard error.
         by_row: The difference in `Result.by_row`, on the rows that both certified.
+        has_like_targets: False if one is a version space and the other is not. The other has then
+            paid in training loss for a part of its KL, so compare the bounds.
     """
 
     a: Any
@@ -68,6 +72,7 @@ class Difference:
     loss: float
     loss_se: float
     by_row: pd.DataFrame
+    has_like_targets: bool
 
     @property
     def is_tied(self) -> bool:
@@ -77,9 +82,10 @@ class Difference:
     def __repr__(self) -> str:
         a, b = text.labels([self.a, self.b])
         verdict = f"{a if self.bound < 0 else b} is tighter, by over two standard errors"
+        caveat = "" if self.has_like_targets else " (only one is a version space: compare bounds)"
         lines = [
             ("bound", text.with_error(self.bound, self.bound_se, "+.4f")),
-            ("KL", text.with_error(self.kl, self.kl_se, "+.1f")),
+            ("KL", text.with_error(self.kl, self.kl_se, "+.1f") + caveat),
             ("estimated loss", text.with_error(self.loss, self.loss_se, "+.4f")),
             ("verdict", "tied" if self.is_tied else verdict),
         ]
@@ -106,6 +112,10 @@ class Difference:
 def _with_rows(result: Result) -> Estimate | None:
     estimate = result._estimate()
     return estimate if estimate is not None and len(estimate.rows) else None
+
+
+def _is_version_space(result: Result) -> bool:
+    return result._draws.kind == "version space"
 
 
 def _rate(bound: float) -> float:
@@ -147,9 +157,24 @@ def _signal(influences: np.ndarray, noise: np.ndarray) -> np.ndarray:
     return np.maximum(variances - _distances(noise), _LEAST_SHARE * variances)
 
 
+def _feedback(result: Result) -> float:
+    """The share of a rise in its price that the bound then asks for again.
+
+    A higher price lowers the total training loss, at a rate that is its variance over the draws.
+    A lower training loss in turn raises the price at which the bound is tightest.
+    """
+    draws = result._draws
+    losses = draws.stats["train_loss"]
+    mean = np.average(losses, weights=draws.counts)
+    if not 0 < mean < 1:
+        return 0.0
+    variance = np.average((losses - mean) ** 2, weights=draws.counts)
+    return min(result.num_certified * variance / (mean * (1 - mean)), _MOST_FEEDBACK)
+
+
 def _dependence(result: Result) -> float:
     """The variance of its estimate from sample to sample, over the jackknife's."""
-    factor = _HARD_FACTOR if result._draws.kind == "version space" else _SOFT_FACTOR
+    factor = _HARD_FACTOR if _is_version_space(result) else _SOFT_FACTOR
     return factor * min((result.estimated_loss or 0.0) / result.bound, 1.0)
 
 
@@ -174,10 +199,10 @@ class Pairing:
             return np.sqrt(shares * by_sample + _sums(by_seed))
 
         self._rate_errors = errors(slopes, _JACKKNIFE_SHARE)
-        # A soft target's KL is only a part of its nats, and moves at least as far as they do.
-        is_hard = np.array([result._draws.kind == "version space" for result in results.values()])
-        shares = np.where(np.logical_and.outer(is_hard, is_hard), _JACKKNIFE_SHARE, 1.0)
-        self._kl_errors = errors(np.ones(len(results)), shares)
+        # A soft target's KL also moves with its price, by the sum of the feedback's powers.
+        feedback = _sums(np.array([_feedback(result) for result in results.values()])) / 2
+        by_price = feedback / (1 - feedback)
+        self._kl_errors = errors(np.ones(len(results)), _JACKKNIFE_SHARE * (1 + by_price**2))
         loss_noise = self._matrix("loss_noise")
         dependence = _sums(np.array([_dependence(result) for result in results.values()])) / 2
         by_sample = dependence * _signal(self._matrix("loss_influences"), loss_noise)
@@ -227,4 +252,5 @@ class Pairing:
             loss=first.estimated_loss - second.estimated_loss,
             loss_se=float(self._loss_errors[pair]),
             by_row=(first.by_row - second.by_row).dropna(),
+            has_like_targets=_is_version_space(first) == _is_version_space(second),
         )
