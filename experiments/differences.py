@@ -59,7 +59,7 @@ def compared(study: Study, seed: int) -> pacjax.Comparison:
 def differences(study: Study, comparison: pacjax.Comparison) -> list[dict[str, Any]]:
     """Of each pair of priors that both have a result."""
     names = [name for name in study.priors if name in comparison.results]
-    wanted = [*FIGURES, *(f"{figure}_se" for figure in FIGURES), "is_tied"]
+    wanted = [*FIGURES, *(f"{figure}_se" for figure in FIGURES), "is_tied", "has_like_targets"]
     found = [comparison.difference(a, b) for a, b in itertools.combinations(names, 2)]
     return [
         {"pair": f"{own.a} less {own.b}"} | {name: getattr(own, name) for name in wanted}
@@ -71,19 +71,23 @@ def one_sample(study: Study, seed: int) -> list[dict[str, Any]]:
     return differences(study, compared(study, seed))
 
 
+def stated_over_real(samples: pd.DataFrame, figure: str) -> float:
+    return np.sqrt((samples[f"{figure}_se"] ** 2).mean()) / samples[figure].std()
+
+
 def summary(samples: pd.DataFrame) -> dict[str, Any]:
     """Of one pair."""
-    ratios = {
-        f"{figure}: stated / real": np.sqrt((samples[f"{figure}_se"] ** 2).mean())
-        / samples[figure].std()
-        for figure in FIGURES
-    }
+    ratios = {f"{figure}: stated / real": stated_over_real(samples, figure) for figure in FIGURES}
+    # KL jumps in a sample where one of the two takes or gives up its version space.
+    is_usual = samples["has_like_targets"] == samples["has_like_targets"].mode()[0]
     return {
         "samples": len(samples),
         "mean difference in bounds": samples["bound"].mean(),
         "its spread": samples["bound"].std(),
         "tied": samples["is_tied"].mean(),
         **ratios,
+        "changes of target": (~is_usual).sum(),
+        "kl without them": stated_over_real(samples[is_usual], "kl"),
     }
 
 
