@@ -72,10 +72,10 @@ FAULTS = {
     "the classes' delta undivided": Fault(
         "certificate/record.py", "event.delta / len(sizes)", "event.delta", "test_deploying.py"
     ),
-    "a balanced error certified as the plain one": Fault(
-        "certificate/certify.py",
-        "    if is_balanced:\n        draws =",
-        "    if False:\n        draws =",
+    "the easiest class's bound taken for the balanced one": Fault(
+        "certificate/record.py",
+        "mean_bound([bounds[name] for bounds in each])",
+        "min([bounds[name] for bounds in each])",
         "certificate/test_balanced.py",
     ),
     "a balanced bound from all the rows for each class": Fault(

@@ -110,7 +110,10 @@ def _demo() -> "Result":
         from sklearn.datasets import load_digits
 
         x, y = load_digits(return_X_y=True)
-        x, y = x[np.isin(y, (3, 8))] / 16, y[np.isin(y, (3, 8))]
+        # In the file's order, the held-out rows would not be like the certified ones.
+        rows = np.random.default_rng(0).permutation(np.flatnonzero(np.isin(y, (3, 8))))
+        x = x[rows] / 16
+        y = y[rows]
     else:
         x = generator(0).normal(size=(2 * _DEMO_ROWS, 5))
         y = x.sum(axis=1) > 0

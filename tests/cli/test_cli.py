@@ -55,7 +55,7 @@ def test_demo(run):
     assert status == 0
     assert "3 against 8" in out
     assert "on 157 rows" in out
-    assert 0.09 < float(out.split("true loss <= ")[1].split()[0]) < 0.1
+    assert 0.115 < float(out.split("true loss <= ")[1].split()[0]) < 0.125
 
 
 def test_analyze_is_the_library_on_the_same_table(run, table):
