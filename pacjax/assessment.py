@@ -11,11 +11,12 @@ from pacjax.certificate.held_out import Averaging, held_out, vote_errors
 from pacjax.certificate.record import Draws, Record
 from pacjax.data.arrays import Rows
 from pacjax.data.balance import BALANCED
+from pacjax.data.columns import listed
 from pacjax.data.study import no_class_for
 from pacjax.families.base import Classifiers, check_answered
 from pacjax.families.guard import LossGuard
 from pacjax.families.losses import Loss
-from pacjax.report import text
+from pacjax.report import text, usefulness
 
 # The draws on whose scores a loss is checked for reading other rows.
 _NUM_CHECKED = 2
@@ -36,6 +37,7 @@ class Assessment:
         prediction_loss: The loss of `Result.predict`.
         class_prediction_losses: That loss on each class.
         num_rows: The rows that count. Those that may be copies do not.
+        is_balanced: Whether each loss is the mean of the classes' errors.
     """
 
     loss: float
@@ -47,6 +49,7 @@ class Assessment:
     prediction_loss: float
     class_prediction_losses: dict[Any, float] | None
     num_rows: int
+    is_balanced: bool
 
     def __repr__(self) -> str:
         lines = [
@@ -57,7 +60,8 @@ class Assessment:
         if self.class_losses is not None:
             by_class = text.losses_by_class(self.class_losses, self.class_prediction_losses)
             lines.append(("by class", by_class))
-        return text.labelled_report(f"Loss on {self.num_rows:,} new rows", lines)
+        what = "Balanced error" if self.is_balanced else "Loss"
+        return text.labelled_report(f"{what} on {self.num_rows:,} new rows", lines)
 
 
 def certified_loss(record: Record, own: Loss | None) -> Callable[..., Any] | None:
@@ -124,6 +128,12 @@ def assess(
     averaging = Averaging(record.classes, is_balanced)
     delta = record.delta / record.settings["num_priors"]
     found = held_out(classifiers, draws.particles, draws.counts, rows, distinct, averaging, delta)
+    class_losses = averaging.by_class(found.row_losses, found.rows)
+    if is_balanced and class_losses and (absent := usefulness.absent_classes(class_losses)):
+        raise ValueError(
+            f"A balanced error needs rows of every class, but y has no {listed(absent)}. Add "
+            "some, or for the errors on these rows compare predict(x) with y."
+        )
     predicted = _prediction_losses(classifiers, draws, found.rows, loss, record.classes is not None)
     return Assessment(
         loss=found.loss,
@@ -131,8 +141,9 @@ def assess(
         bound=found.bound,
         delta=delta,
         draw_losses=np.repeat(found.draw_losses, draws.counts),
-        class_losses=averaging.by_class(found.row_losses, found.rows),
+        class_losses=class_losses,
         prediction_loss=averaging.mean(predicted, found.rows),
         class_prediction_losses=averaging.by_class(predicted, found.rows),
         num_rows=len(found.rows.x),
+        is_balanced=is_balanced,
     )

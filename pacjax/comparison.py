@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import reprlib
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,6 @@ import pandas as pd
 
 from pacjax.analysis import study_for
 from pacjax.bounds.checks import count
-from pacjax.data.columns import listed
 from pacjax.data.options import Options, clock_for
 from pacjax.data.study import Study
 from pacjax.errors import NO_LEFT_OUT_ROWS
@@ -71,7 +71,8 @@ class Comparison:
         """
         for name in (a, b):
             if name not in self.results:
-                raise KeyError(f"{name!r} has no result. These have: {listed(self.results)}.")
+                names = reprlib.repr(list(self.results))
+                raise KeyError(f"{name!r} has no result. These have: {names}.")
             if self.results[name].by_row is None:
                 raise ValueError(NO_LEFT_OUT_ROWS.format(f"The result of {name!r}"))
         found = Pairing({name: self.results[name] for name in (a, b)}).difference(a, b)

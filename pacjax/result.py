@@ -26,6 +26,7 @@ from pacjax.data.frames import as_pandas
 from pacjax.data.labels import check_labels, encode_labels
 from pacjax.data.options import clock_for
 from pacjax.data.randomness import SCORES, generator, resample
+from pacjax.data.sketch import RowSketch
 from pacjax.data.study import Study, labelled
 from pacjax.data.training import Training, announce
 from pacjax.errors import NO_LEFT_OUT_ROWS
@@ -124,10 +125,22 @@ class Result(Record):
         columns = self._features.columns_read
         if self._making is None:
             assert self._saved is not None
-            return Training(self._saved.rows_digest, columns)
+            return Training(self._saved.rows_digest, columns, sketch=self._saved.sketch)
         parts = self._making.origin.study.training
-        keys = np.concatenate([row_keys(part.x, columns) for part in parts])
-        return Training(digest(keys), columns, parts, self.classes)
+        return Training(digest(self._training_keys()), columns, parts, self.classes)
+
+    def _training_keys(self) -> np.ndarray:
+        """A hash of each training row's inputs."""
+        assert self._making is not None
+        parts = self._making.origin.study.training
+        return np.concatenate([row_keys(part.x, self._features.columns_read) for part in parts])
+
+    def _keys_by_place(self) -> pd.Series | None:
+        """A hash of each certified row, by its place in x; None in a loaded result."""
+        if self._making is None:
+            return None
+        study = self._making.origin.study
+        return pd.Series(row_keys(study.rows.x), study.row_numbers)
 
     def _new_rows(self, x: Any) -> np.ndarray:
         """Rows to predict, encoded and checked."""
@@ -218,8 +231,8 @@ class Result(Record):
             ``prediction_loss``, among others. Print it for a report.
 
         Raises:
-            ValueError: The rows are the training rows; or the result was loaded, and ``loss`` is
-                needed because it was certified under one of your own.
+            ValueError: The rows are training rows; a balanced error lacks a class; or the result
+                was loaded, and ``loss`` is needed because it was certified under one of your own.
         """
         rows = labelled(self._new_rows(x), y, self.classes, ("x", "y"))
         distinct = self._training.new_places(rows, self.settings["repeats"])
@@ -309,6 +322,7 @@ class Result(Record):
                     annotation=self._annotation,
                     poor_mixing=self._poor_mixing,
                     rows_digest=self._training.digest,
+                    sketch=RowSketch.of(self._training_keys()),
                 )
             if not saved.predicts:
                 return saved
@@ -351,7 +365,8 @@ class Result(Record):
         """
         if self.by_row is None:
             raise ValueError(NO_LEFT_OUT_ROWS.format("This result"))
-        costs = pictures.Costs(self.by_row["left_out_nats"], "nats given the other rows")
+        nats = self.by_row["left_out_nats"]
+        costs = pictures.Costs(nats, "nats given the other rows", self._keys_by_place())
         return pictures.costliest(costs, x, y, num_rows, image_shape, ax)
 
     def plot_path(self, *, ax: "Axes | None" = None) -> "Axes":
@@ -427,6 +442,8 @@ def result_of(making: Making, found: Certificate, baselines: Baselines) -> Resul
         warnings += usefulness.check_errors(figures, draws, family.classifiers, study, baselines)
     else:
         warnings += usefulness.check_loss(figures, baselines)
+    if options.is_balanced and figures.class_test_losses is not None:
+        warnings += usefulness.check_every_class(figures.class_test_losses)
     if plan.forgone:
         warnings.append(plan.forgone)
     warnings += poor

@@ -84,7 +84,7 @@ def _new_to(question: Question, labels: np.ndarray, reading: str) -> np.ndarray 
     """
     training, x = question
     if not training.parts or training.classes is None:
-        training.check_not_all(x)
+        training.check_without_rows(x, reading)
         return None
     index = positions(labels, training.classes)
     parts = tuple(part._replace(y=part.index) for part in training.parts)

@@ -119,6 +119,8 @@ def test_differences_survive_a_file(comparison, tmp_path):
 def test_a_difference_needs_two_results_with_left_out_rows(comparison):
     with pytest.raises(KeyError, match="'rbf' has no result"):
         comparison.difference("rbf", 1.5)
+    with pytest.raises(KeyError, match=r"These have: \[\d"):
+        comparison.difference("2.0", 1.5)
     old = pacjax.load(FIXTURES / "format3_comparison.nc")
     assert old.table["estimated_loss"].isna().all()
     with pytest.raises(ValueError, match="left-out rows"):

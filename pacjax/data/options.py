@@ -66,6 +66,8 @@ class Options:
             )
         if self.loss is not None and not callable(self.loss):
             raise TypeError(f"loss must be a function loss(scores, y), but is {self.loss!r}.")
+        if any(self.loss is getattr(losses, name) for name in losses.__all__):
+            raise TypeError("A ready loss needs its scale, as in loss=pacjax.losses.squared(2.0).")
         self._check_class_weight()
         verbs = [getattr(self.optimizer, name, None) for name in ("init", "update")]
         if self.optimizer is not None and not all(map(callable, verbs)):

@@ -15,7 +15,7 @@ REPEATS = ("auto", "independent")
 # Two independent samples with no more distinct rows than this may well hold the same ones.
 FEW_DISTINCT = 4
 # Held-out rows are the training rows at this many times the matches that a new sample would have.
-_MATCHES_FACTOR = 3
+MATCHES_FACTOR = 3
 # A copy of a file may have fewer digits, so its values are also compared in steps of this share of
 # their column's range, as that many rows show it.
 _COARSE_STEP = 1e-3
@@ -98,7 +98,7 @@ def _is_mostly_among(rows: np.ndarray, others: np.ndarray) -> bool:
     counts = np.bincount(others, minlength=rows.max() + 1)
     by_chance = len(rows) * (counts[counts > 1].sum() + 1) / len(others)
     num_shared = (counts[rows] > 0).sum()
-    return bool(num_shared > max(len(rows) / 2, _MATCHES_FACTOR * by_chance + 1))
+    return bool(num_shared > max(len(rows) / 2, MATCHES_FACTOR * by_chance + 1))
 
 
 def _shared_rows(trained: np.ndarray, held: np.ndarray, name: str) -> ValueError:
@@ -106,7 +106,7 @@ def _shared_rows(trained: np.ndarray, held: np.ndarray, name: str) -> ValueError
         f"{np.isin(held, trained).sum():,} of the {len(held):,} rows in {name} are training rows, "
         "so they are not held out, and their loss would flatter the classifier. Pass rows that "
         "played no part in training. If they are new draws that coincide, pass "
-        'repeats="independent".'
+        'repeats="independent" to the call that makes the certificate.'
     )
 
 
@@ -121,9 +121,10 @@ def describe_certified(num_distinct: int, num_certified: int, has_aside: bool) -
     others = " and from those set aside" if has_aside else ""
     return (
         f"Only {num_distinct:,} of the {num_certified:,} certified rows differ from each "
-        f"other{others}, far fewer than chance would leave. They may be copies, as after a join "
-        "or oversampling, so each bound is the larger of that from all rows and that from the "
-        'distinct ones. If equal rows are independent draws, pass repeats="independent".'
+        f"other{others}, far fewer than chance would leave. They may be copies, as after "
+        "oversampling or a join, whose added columns are not compared. So each bound is the "
+        "larger of that from all rows and that from the distinct ones. If equal rows are "
+        'independent draws, pass repeats="independent".'
     )
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from pacjax.data.arrays import Rows
 from pacjax.data.equal_rows import digest, row_keys
 from pacjax.data.repeats import FEW_DISTINCT, check_held_out, distinct_rows, same_rows
+from pacjax.data.sketch import RowSketch
 
 
 class Training(NamedTuple):
@@ -24,19 +25,23 @@ class Training(NamedTuple):
     parts: tuple[Rows, ...] = ()
     """The rows themselves, which a loaded result does not have."""
     classes: np.ndarray | None = None
+    sketch: RowSketch = RowSketch()
+    """What a loaded result has in their place."""
 
-    def check_not_all(self, x: np.ndarray) -> None:
-        """Refuse the whole set of training rows, which is all that a loaded result can know."""
+    def check_without_rows(self, x: np.ndarray, reading: str) -> None:
+        """Refuse training rows, as far as the digest and the sketch can tell them."""
         keys = row_keys(x, self.columns)
         if digest(keys) == self.digest and len(np.unique(keys)) > FEW_DISTINCT:
             raise same_rows("x")
+        if reading == "auto":
+            self.sketch.check_new(keys)
 
     def new_places(self, rows: Rows, reading: str) -> np.ndarray | None:
         """Refuse rows that are mostly training rows. ``reading`` is a value of ``repeats``.
 
         Returns the places of the rows that count if equal ones are copies; None if all do.
         """
-        self.check_not_all(rows.x)
+        self.check_without_rows(rows.x, reading)
         if self.parts:
             check_held_out(self.parts, rows, self.columns, reading, "x")
         return None if reading == "independent" else distinct_rows(rows, self.parts, self.columns)

@@ -9,6 +9,7 @@ import pandas as pd
 
 from pacjax.bounds.checks import count
 from pacjax.data.arrays import evenly_spaced
+from pacjax.data.equal_rows import row_keys
 from pacjax.data.frames import as_pandas
 from pacjax.data.labels import check_labels
 from pacjax.data.named import is_named
@@ -36,6 +37,8 @@ class Costs(NamedTuple):
     nats: pd.Series
     """By the row's place in x."""
     meaning: str
+    keys: pd.Series | None
+    """The hashes of the rows that were analysed, by the same places, where they are known."""
 
 
 def _square_shape(x: np.ndarray) -> tuple[int, int] | None:
@@ -93,6 +96,18 @@ def _check_reaches(length: int, places: np.ndarray, name: str) -> None:
         )
 
 
+def _check_order(x: np.ndarray, keys: pd.Series) -> None:
+    """x may hold other pictures of the same rows, but not the very rows in other places."""
+    found = row_keys(x)
+    keys = keys[keys.index < len(x)]
+    has_moved = (found[keys.index] != keys) & np.isin(keys, found)
+    if has_moved.any():
+        raise ValueError(
+            "x holds the rows that were analysed in other places, so the wrong ones would be "
+            "shown. Pass x and y as they were analysed, neither sorted nor sliced."
+        )
+
+
 def _labels(y: Any, places: np.ndarray) -> list[str] | None:
     if y is None:
         return None
@@ -117,6 +132,8 @@ def costliest(
     shown = costs._replace(nats=costs.nats.nlargest(int(num_rows)))
     places = shown.nats.index.to_numpy()
     images = _images(x, places, image_shape)
+    if images is not None and costs.keys is not None:
+        _check_order(np.asarray(as_pandas(x)), costs.keys)
     labels = _labels(y, places)
     return _bars(shown, labels, ax) if images is None else _pictures(shown, labels, images, ax)
 

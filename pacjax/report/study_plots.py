@@ -119,7 +119,7 @@ def _lines(ax: "Axes", tables: Mapping[Any, pd.DataFrame], delta: float, loss_na
     ax.set(ylim=(0, None), ylabel=loss_name)
     words = f"The certificates hold together with probability {1 - delta:.10g}."
     ax.text(0.01, 0.015, words, transform=ax.transAxes, fontsize="x-small", color="dimgrey")
-    style.legend_above(ax, [own for own, _ in entries], [label for _, label in entries], 3)
+    style.legend_above(ax, [own for own, _ in entries], [label for _, label in entries], 2)
 
 
 def _estimate_line(ax: "Axes", table: pd.DataFrame, colour: str) -> Any:
@@ -133,6 +133,13 @@ def _estimate_line(ax: "Axes", table: pd.DataFrame, colour: str) -> Any:
     return band, line
 
 
+def _held_out_bars(ax: "Axes", table: pd.DataFrame, colour: str) -> None:
+    losses = _column(table, "test_loss")
+    reach = style.REACH * _column(table, "test_loss_se")
+    if np.isfinite(reach).any():
+        ax.vlines(table.index, losses - reach, losses + reach, color=colour, linewidth=1)
+
+
 def _one_family(ax: "Axes", table: pd.DataFrame) -> list[tuple[Any, str]]:
     look: dict[str, Any] = {"markersize": 4, "clip_on": False}
     bounds = _column(table, "bound")
@@ -143,12 +150,13 @@ def _one_family(ax: "Axes", table: pd.DataFrame) -> list[tuple[Any, str]]:
     if np.isfinite(_column(table, "estimated_loss")).any():
         entries.append((_estimate_line(ax, table, style.ESTIMATE), _ESTIMATE))
     for name, label, colour, marks in (
-        ("test_loss", "held-out", style.HELD_OUT, "s"),
+        ("test_loss", _HELD_OUT, style.HELD_OUT, "s"),
         ("train_loss", "training", style.TRAINING, "^-"),
     ):
         if np.isfinite(_column(table, name)).any():
             (line,) = ax.plot(table.index, table[name], marks, color=colour, label=label, **look)
             entries.append((line, label))
+    _held_out_bars(ax, table, style.HELD_OUT)
     return entries
 
 
@@ -170,11 +178,12 @@ def _several_families(ax: "Axes", tables: Mapping[Any, pd.DataFrame]) -> list[tu
         if np.isfinite(_column(table, "test_loss")).any():
             has_held_out = True
             ax.plot(table.index, table["test_loss"], "x", color=colour, markersize=5)
+            _held_out_bars(ax, table, colour)
     grey = "dimgrey"
     band = Patch(color=grey, alpha=0.15, linewidth=0), Line2D([], [], color=grey, linestyle="--")
     entries += [(Line2D([], [], color=grey), "certificate"), (band, _ESTIMATE)]
     if has_held_out:
-        entries.append((Line2D([], [], color=grey, marker="x", linestyle=""), "held-out"))
+        entries.append((Line2D([], [], color=grey, marker="x", linestyle=""), _HELD_OUT))
     return entries
 
 

@@ -21,6 +21,8 @@ _MAX_NAME = 40
 def axes(ax: "Axes | None", height: float = 4.0) -> "Axes":
     """The given ones, or those of a new figure of that many inches."""
     if ax is not None:
+        if not hasattr(ax, "plot"):
+            raise TypeError(f"ax must be one Axes, but is of type {type(ax).__name__}.")
         return ax
     import matplotlib.pyplot as plt  # slow to import
 

@@ -1,12 +1,15 @@
 """Warnings for a certificate that is true, and yet says little."""
 
+import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from pacjax.certificate.baselines import CONSTANT, Baselines
 from pacjax.certificate.record import Draws, Figures
 from pacjax.data.arrays import evenly_spaced
+from pacjax.data.columns import listed
 from pacjax.data.study import Study
 from pacjax.errors import RETRY
 from pacjax.families.base import Classifiers
@@ -67,4 +70,18 @@ def check_loss(figures: Figures, baselines: Baselines) -> Iterator[str]:
         yield (
             f"The bound, {upward(figures.bound)}, is no better than the best constant prediction, "
             f"which loses {baseline:.4f} on the certified rows. {_NOTHING_LEARNED}"
+        )
+
+
+def absent_classes(class_losses: dict[Any, float]) -> list[Any]:
+    """Those that had no row."""
+    return [name for name, loss in class_losses.items() if math.isnan(loss)]
+
+
+def check_every_class(class_losses: dict[Any, float]) -> Iterator[str]:
+    """Of the held-out rows, for a balanced error."""
+    if absent := absent_classes(class_losses):
+        yield (
+            f"No held-out row has the class {listed(absent)}, so the held-out loss averages only "
+            "the others, and is not the balanced error that is certified. Hold out rows of each."
         )

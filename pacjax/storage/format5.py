@@ -23,6 +23,7 @@ RECORD = format4.RECORD | {
 HEADER = format4.HEADER | {
     "record": RECORD,
     "estimate": [_REAL],  # in the order of ESTIMATE; empty if there is none
+    "sketch": {"bits": str, "match_rate": _REAL},  # of the training inputs, as in data/sketch.py
 }
 
 ESTIMATE = ("loss", "loss_se")
@@ -53,7 +54,8 @@ def from_format4(header: dict[str, Any]) -> dict[str, Any]:
         "baselines": baselines | {"constant_loss": baselines["commonest_class_error"]},
         "settings": record["settings"] | {"class_weight": None, "ready_loss": None},
     }
-    return header | {"record": record | added, "estimate": []}
+    no_sketch = {"bits": "", "match_rate": 0.0}
+    return header | {"record": record | added, "estimate": [], "sketch": no_sketch}
 
 
 def table_from_format4(table: pd.DataFrame) -> pd.DataFrame:

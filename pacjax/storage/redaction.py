@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from pacjax.certificate.record import Record
+from pacjax.data.sketch import RowSketch
 from pacjax.families.base import Annotation, Axis, Held
 from pacjax.families.table import family_of_kind
 from pacjax.storage.format5 import LEFT_OUT
@@ -46,7 +47,7 @@ def _without_by_row(record: Record) -> Record:
 
 def without_rows(saved: Saved) -> Saved:
     """With none of what `without_spare_rows` left."""
-    saved = saved._replace(record=_without_by_row(saved.record))
+    saved = saved._replace(record=_without_by_row(saved.record), sketch=RowSketch())
     if (held := family_of_kind(saved.state.kind).without_rows(saved.held)) is not None:
         saved = _with(saved, held)._replace(predicts=False)
     if saved.features.encoder is None:

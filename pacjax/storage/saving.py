@@ -15,6 +15,7 @@ from pacjax.data.arrays import Arrays
 from pacjax.data.encoder import Encoder
 from pacjax.data.features import Features
 from pacjax.data.named import Field, Layout
+from pacjax.data.sketch import RowSketch
 from pacjax.families.base import Annotation, Axis, Held, State
 from pacjax.storage import format1, format5, netcdf
 from pacjax.storage.files import PathLike
@@ -38,6 +39,7 @@ class Saved(NamedTuple):
     poor_mixing: bool
     rows_digest: str
     """Of all training inputs, in any order; empty if an older format did not record it."""
+    sketch: RowSketch
     predicts: bool = True
     """False once ``rows=False`` has taken out what prediction needs."""
     has_spare_rows: bool = False
@@ -126,6 +128,7 @@ def encode(saved: Saved) -> bytes:
     }
     header |= {"max_log_ratio": draws.max_log_ratio, "bound_se": draws.bound_se}
     header |= {"sites": [*sites], "stats": [*draws.stats], "predictor_arrays": [*arrays]}
+    header["sketch"] = saved.sketch._asdict()
     header["event"] = draws.event._asdict()
     header |= {"derived": [*annotation.derived], "poor_mixing": saved.poor_mixing}
     header |= {name: getattr(saved, name) for name in _ABOUT_ROWS}
@@ -202,6 +205,7 @@ def unpack(document: Document, source: PathLike) -> Saved:
         state = State(prior["kind"], prior["ready"], own, layout if header["takes_dict"] else None)
         rest = header["versions"], Annotation(derived, axes), header["poor_mixing"]
         about_rows = {name: header[name] for name in _ABOUT_ROWS}
+        about_rows["sketch"] = RowSketch(**header["sketch"])
         draws = draws._replace(stats=stats)
         return Saved(record, draws, sites, features, state, *rest, **about_rows)
     except (LookupError, TypeError, ValueError) as error:

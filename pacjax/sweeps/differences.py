@@ -73,6 +73,7 @@ class Difference:
     loss_se: float
     by_row: pd.DataFrame
     has_like_targets: bool
+    _keys: pd.Series | None
 
     @property
     def is_tied(self) -> bool:
@@ -105,7 +106,8 @@ class Difference:
         The arguments are those of `Result.plot_rows`. For the other side, swap the priors.
         """
         a, b = text.labels([self.a, self.b])
-        costs = pictures.Costs(self.by_row["left_out_nats"], f"nats under {a} less under {b}")
+        nats = self.by_row["left_out_nats"]
+        costs = pictures.Costs(nats, f"nats under {a} less under {b}", self._keys)
         return pictures.costliest(costs, x, y, num_rows, image_shape, ax)
 
 
@@ -253,4 +255,5 @@ class Pairing:
             loss_se=float(self._loss_errors[pair]),
             by_row=(first.by_row - second.by_row).dropna(),
             has_like_targets=_is_version_space(first) == _is_version_space(second),
+            _keys=first._keys_by_place(),
         )

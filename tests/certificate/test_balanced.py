@@ -35,6 +35,16 @@ def test_eights_get_a_certificate_that_holds_on_held_out_rows(eights):
     assert eights.baselines["constant_loss"] == 0.5
 
 
+def test_rows_that_lack_a_class_give_no_balanced_error(eights):
+    others = X_TEST[~Y_TEST], Y_TEST[~Y_TEST]
+    with pytest.raises(ValueError, match="every class"):
+        eights.evaluate(*others)
+    assert str(eights.evaluate(X_TEST, Y_TEST)).startswith("Balanced error on")
+    small = pacjax.analyze(priors.rbf(2.0), X[:80], Y[:80], test=others, effort=0.1, **BALANCED)
+    assert any("No held-out row has the class" in words for words in small.warnings)
+    assert not any("No held-out row" in words for words in eights.warnings)
+
+
 def test_the_plain_report_shows_the_eights_that_are_missed_and_balancing_finds_them(eights):
     plain = pacjax.analyze(priors.linear(), X, Y, test=(X_TEST, Y_TEST), method="variational")
     missed = np.mean(~plain.predict(X_TEST[Y_TEST]))

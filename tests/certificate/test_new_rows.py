@@ -1,5 +1,7 @@
 """`scores`, `evaluate` and `test_loss_se`: an ensemble on rows that it never saw."""
 
+import pickle
+
 import datasets
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,8 @@ from scipy import stats
 
 import pacjax
 from pacjax import bounds, priors
+from pacjax.data.equal_rows import row_keys
+from pacjax.data.sketch import RowSketch
 
 X, Y, (X_NEW, Y_NEW) = datasets.teacher(100, 10)
 
@@ -84,6 +88,41 @@ def test_a_loss_of_ones_own_must_be_passed_again_after_loading():
 def test_what_would_give_a_false_bound_is_refused(result, rows, options, message):
     with pytest.raises(ValueError, match=message):
         result.evaluate(*rows, **options)
+
+
+@pytest.mark.parametrize("reopen", ["load", "pickle"])
+def test_a_result_without_its_rows_still_refuses_them(result, reopen, tmp_path):
+    result.save(tmp_path / "result.nc")
+    loaded = pacjax.load(tmp_path / "result.nc")
+    loaded = loaded if reopen == "load" else pickle.loads(pickle.dumps(loaded))
+    everything = np.vstack([X_NEW, X]), np.hstack([Y_NEW, Y])
+    for x, y in [everything, (X[:20], Y[:20]), (X[::-2], Y[::-2])]:
+        with pytest.raises(ValueError, match="are training rows"):
+            loaded.evaluate(x, y)
+        with pytest.raises(ValueError, match="are training rows"):
+            pacjax.certify(loaded, x, y)
+    assert loaded.evaluate(X_NEW, Y_NEW).loss == pytest.approx(result.test_loss)
+
+
+def test_a_file_without_rows_has_no_sketch_of_them(result, tmp_path):
+    result.save(tmp_path / "bare.nc", rows=False)
+    assert pacjax.load(tmp_path / "bare.nc")._saved.sketch.bits == ""
+
+
+@pytest.mark.parametrize("num_values", [2, 4, 10, 1000])
+def test_a_sketch_passes_new_rows_even_where_some_equal_old_ones(num_values):
+    rng = np.random.default_rng(num_values)
+    for num_rows in rng.integers(5, 500, 40):
+        keys = row_keys(rng.integers(num_values, size=(num_rows + 2000, 6)))
+        sketch = RowSketch.of(keys[:num_rows])
+        sketch.check_new(keys[num_rows:])
+        assert len(sketch.bits) <= 2 * num_rows
+
+
+def test_a_sketch_sees_a_fifth_of_training_rows_among_200():
+    keys = row_keys(np.random.default_rng(0).normal(size=(1160, 3)))
+    with pytest.raises(ValueError, match=r"About [12]\d% of the rows"):
+        RowSketch.of(keys[:1000]).check_new(keys[960:])
 
 
 def test_too_many_scores_are_refused_with_a_number_that_would_do(result, monkeypatch):

@@ -61,3 +61,9 @@ def test_a_loss_on_classes_gets_the_cheapest_answer_as_its_baseline():
 
     y = X[:, 0] > 0.8
     assert analyze(y, cost).baselines["constant_loss"] == pytest.approx(0.1 * np.mean(~y))
+
+
+def test_a_ready_loss_without_its_scale_is_refused():
+    x = np.linspace(0, 1, 20)[:, None]
+    with pytest.raises(TypeError, match="needs its scale"):
+        pacjax.analyze(priors.linear(), x, x[:, 0] ** 2, loss=losses.squared)

@@ -122,3 +122,16 @@ def test_every_figure_draws_on_the_axes_that_it_is_given(sweep, curves):
     _, panels = plt.subplots(len(plots))
     assert all(plot(ax=ax) is ax and ax.has_data() for plot, ax in zip(plots, panels, strict=True))
     assert len(plt.get_fignums()) == 1
+
+
+def test_rows_in_other_places_are_not_shown_as_the_costly_ones(sweep):
+    for shown in (sweep.best, sweep.difference(*SCALES[:2])):
+        for x in (X[:60][::-1], X[10:80]):
+            with pytest.raises(ValueError, match="in other places"):
+                shown.plot_rows(x)
+        assert len(shown.plot_rows(16 * X[:60], num_rows=4).images) == 4
+
+
+def test_a_grid_of_axes_is_refused(sweep):
+    with pytest.raises(TypeError, match="one Axes"):
+        sweep.best.plot_rows(X[:60], ax=plt.subplots(2, 2)[1])
