@@ -31,11 +31,14 @@ X, Y, (X_TEST, Y_TEST) = datasets.teacher(60, 3)
 @pytest.mark.slow
 def test_it_passes_scikit_learns_checks():
     """With a process, which compiles least."""
-    why = {"check_classifier_data_not_an_array": "a DataFrame is scaled, and an array is not"}
+    why = {
+        "check_classifier_data_not_an_array": "a DataFrame is scaled, and an array is not",
+        "check_class_weight_classifiers": 'class_weight is None or "balanced", and never a dict',
+    }
     model = CertifiedClassifier(priors.rbf(), effort=0.05)
     found = check_estimator(model, expected_failed_checks=why, on_skip=None)
     assert sum(check["status"] == "passed" for check in found) > 40
-    # The rest of that check.
+    # The rest of the first of those.
     from_lists = model.fit(X.tolist(), Y.tolist()).predict(X_TEST.tolist())
     assert (from_lists == model.fit(X, Y).predict(X_TEST)).all()
 

@@ -60,5 +60,12 @@ def from_format4(header: dict[str, Any]) -> dict[str, Any]:
 
 def table_from_format4(table: pd.DataFrame) -> pd.DataFrame:
     """Of a comparison, whose header is otherwise that of format 3."""
-    blanks = dict.fromkeys(COLUMNS, math.nan)
-    return table.assign(**blanks, constant_loss=table["commonest_class_error"])
+    table = table.assign(**dict.fromkeys(COLUMNS, math.nan))
+    behind = table["bound"] - table["bound"].min()
+    # Without left-out rows, only the best prior's distance from itself has a known error.
+    is_best = (behind == 0) & ~behind.duplicated()
+    return table.assign(
+        behind=behind,
+        behind_se=behind.where(is_best),
+        constant_loss=table["commonest_class_error"],
+    )

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import datasets
 import jax.numpy as jnp
@@ -147,7 +148,8 @@ def test_no_mass_is_shown_for_a_fitted_gaussian():
         "exact": {"log_mass": False, "log_mass_se": False},
         "fitted": {"log_mass": True, "log_mass_se": True},
     }
-    assert str(found).count("+/-") == 1 and "nan" not in str(found) + found._repr_html_().lower()
+    assert len(re.findall(r"-\d+\.\d \+/-", str(found).split("Differences")[0])) == 1
+    assert "nan" not in str(found) + found._repr_html_().lower()
     assert not any(word in str(fitted) + fitted._repr_html_() for word in ("ln Z", "P(U)"))
     assert json.loads(json.dumps(result_data(fitted)))["log_mass"] is None
     assert math.isnan(fitted.to_arviz().posterior.attrs["log_mass"])

@@ -48,9 +48,9 @@ def test_chunks_give_what_numpy_does_at_once(num_classes, monkeypatch):
 def test_a_billion_scores_pass_through_small_chunks(monkeypatch):
     rng, sizes, chunk_losses = np.random.default_rng(0), set(), chunked._chunk_losses
 
-    def watched(hypotheses, z, rows, *rest):
+    def watched(hypotheses, z, shares, rows, *rest):
         sizes.add(len(z) * len(rows.x))
-        return chunk_losses(hypotheses, z, rows, *rest)
+        return chunk_losses(hypotheses, z, shares, rows, *rest)
 
     monkeypatch.setattr(chunked, "_chunk_losses", watched)
     rows = rows_of(rng.integers(-9, 10, (50_000, 2)), np.ones(50_000))
