@@ -77,7 +77,7 @@ class Comparison:
                 raise ValueError(NO_LEFT_OUT_ROWS.format(f"The result of {name!r}"))
         found = Pairing({name: self.results[name] for name in (a, b)}).difference(a, b)
         assert found is not None
-        return found
+        return dataclasses.replace(found, _keys=self.results[a]._keys_by_place())
 
     @functools.cached_property
     def _pairing(self) -> Pairing:

@@ -127,8 +127,9 @@ class Result(Record):
             assert self._saved is not None
             return Training(self._saved.rows_digest, columns, sketch=self._saved.sketch)
         parts = self._making.origin.study.training
-        return Training(digest(self._training_keys()), columns, parts, self.classes)
+        return Training(digest(self._training_keys), columns, parts, self.classes)
 
+    @functools.cached_property
     def _training_keys(self) -> np.ndarray:
         """A hash of each training row's inputs."""
         assert self._making is not None
@@ -322,7 +323,7 @@ class Result(Record):
                     annotation=self._annotation,
                     poor_mixing=self._poor_mixing,
                     rows_digest=self._training.digest,
-                    sketch=RowSketch.of(self._training_keys()),
+                    sketch=RowSketch.of(self._training_keys),
                 )
             if not saved.predicts:
                 return saved

@@ -93,10 +93,15 @@ def _are_the_same(trained: np.ndarray, held: np.ndarray) -> bool:
     return np.array_equal(trained, held) or (in_any_order and trained.max() >= FEW_DISTINCT)
 
 
+def match_rate(counts: np.ndarray) -> float:
+    """About how often a new row equals one of a sample, given how often each of those occurs."""
+    return float((counts[counts > 1].sum() + 1) / counts.sum())
+
+
 def _is_mostly_among(rows: np.ndarray, others: np.ndarray) -> bool:
     """Beyond chance: a new row meets one of the others about as often as they meet each other."""
     counts = np.bincount(others, minlength=rows.max() + 1)
-    by_chance = len(rows) * (counts[counts > 1].sum() + 1) / len(others)
+    by_chance = len(rows) * match_rate(counts)
     num_shared = (counts[rows] > 0).sum()
     return bool(num_shared > max(len(rows) / 2, MATCHES_FACTOR * by_chance + 1))
 

@@ -1,7 +1,7 @@
 """A Bloom filter of the training rows, by which a loaded result knows them when they come back.
 
 It is coarse on purpose. One new row in eight or nine passes for a training row, so it gives no
-value away and settles nothing about one row. Only many rows together show as training rows.
+value away and cannot show that one row was used. Only many rows together show as training rows.
 """
 
 import hashlib
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from pacjax.data.repeats import MATCHES_FACTOR
+from pacjax.data.repeats import MATCHES_FACTOR, match_rate
 
 # Each distinct row sets one of this many bits a row. Files hold whole bytes of them.
 _BITS_PER_ROW = 8
@@ -37,12 +37,12 @@ class RowSketch(NamedTuple):
     def of(cls, keys: np.ndarray) -> "RowSketch":
         """``keys`` has a hash for each training row."""
         counts = np.unique(keys, return_counts=True)[1]
-        match_rate = float(counts[counts > 1].sum() + 1) / len(keys)
-        if match_rate > _MOST_REPEATED:
+        rate = match_rate(counts)
+        if rate > _MOST_REPEATED:
             return cls()
         bits = np.zeros(_BITS_PER_ROW * len(counts), bool)
         bits[_places(keys, len(bits))] = True
-        return cls(np.packbits(bits).tobytes().hex(), match_rate)
+        return cls(np.packbits(bits).tobytes().hex(), rate)
 
     def check_new(self, keys: np.ndarray) -> None:
         """Refuse rows of which more are in the sketch than chance would put there."""

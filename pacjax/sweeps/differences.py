@@ -73,7 +73,8 @@ class Difference:
     loss_se: float
     by_row: pd.DataFrame
     has_like_targets: bool
-    _keys: pd.Series | None
+    _keys: pd.Series | None = None
+    """For `plot_rows`. They take a pass over the rows, so a table's differences go without."""
 
     @property
     def is_tied(self) -> bool:
@@ -255,5 +256,4 @@ class Pairing:
             loss_se=float(self._loss_errors[pair]),
             by_row=(first.by_row - second.by_row).dropna(),
             has_like_targets=_is_version_space(first) == _is_version_space(second),
-            _keys=first._keys_by_place(),
         )
