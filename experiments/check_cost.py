@@ -31,7 +31,7 @@ _CHECKS = (
     "pacjax.families.model.family:keys_not_read",
     "pacjax.families.model.guard:ModelGuard.check_laws",
     "pacjax.families.model.classifiers:ModelClassifiers.check_domain",
-    "pacjax.families.process.family:_check_kernel",
+    "pacjax.families.process.family:_check_users_functions",
 )
 _SIZES = (10_000, 100_000, 1_000_000)
 _WIDTH = 20

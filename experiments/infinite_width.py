@@ -20,6 +20,7 @@ import numpy as np
 import pacjax
 from pacjax import priors
 from pacjax.families.process.ep import Propagation
+from pacjax.families.process.factor import factorise
 from pacjax.families.process.latent import Latent
 from pacjax.families.process.moments import Process
 
@@ -54,7 +55,9 @@ def ep_log_mass(prior: Any, x: np.ndarray, y: np.ndarray) -> float:
     """Expectation propagation, run until it settles. It is an estimate, and certifies nothing."""
     process = Process(prior, x)
     points = process.at(x)
-    latent = Latent.of(process.gram(points), points.mean, np.arange(len(x)), y.astype(int), "EP")
+    cov = process.covariance(points)
+    factor = factorise(cov, "The kernel", "")
+    latent = Latent.of(cov, points.mean, factor, np.arange(len(x)), y.astype(int))
     fit = Propagation(latent.blurred(0.0), latent.freedom())
     for _ in range(30):
         before = fit.log_mass

@@ -191,9 +191,27 @@ FAULTS = {
     ),
     "the Gaussian process's weights times e": Fault(
         "engines/polytope/reweighting.py",
-        "Run(particles.T.copy(), log_weights,",
-        "Run(particles.T.copy(), log_weights + 1,",
+        "Run(particles, log_weights,",
+        "Run(particles, log_weights + 1,",
         "engines/test_power.py",
+    ),
+    "the gaps' means left out": Fault(
+        "families/process/latent.py",
+        "self._quickest_covariance, self.gaps(self.mean[None])[0]",
+        "self._quickest_covariance, self.gaps(self.mean[None])[0] * (self.num_scores == 1)",
+        "engines/test_twisted.py",
+    ),
+    "the classes' mean score not drawn": Fault(
+        "families/process/latent.py",
+        "self.factor.rank)) / math.sqrt(num_scores)",
+        "self.factor.rank)) * 0",
+        "engines/test_twisted.py",
+    ),
+    "a wrong row pays for each class that beats it": Fault(
+        "engines/polytope/steps.py",
+        "jnp.where(has_paid, 1.0, own.floor)",
+        "jnp.where(has_paid, own.floor, own.floor)",
+        "engines/test_twisted.py",
     ),
     "the variational weights times e": Fault(
         "engines/variational/fit.py",
@@ -203,8 +221,8 @@ FAULTS = {
     ),
     "the residual variance dropped": Fault(
         "families/process/induced.py",
-        "inducing.scores(particles[g], at), at.sd)",
-        "inducing.scores(particles[g], at), 0 * at.sd)",
+        "inducing.scores(own, at), at.sd)",
+        "inducing.scores(own, at), 0 * at.sd)",
         "families/test_induced.py",
     ),
     "the training error by quadrature, not rounded up": Fault(

@@ -15,9 +15,12 @@ from pacjax.data.options import Options
 from pacjax.engines import choice, driver
 from pacjax.engines.contract import Problem
 from pacjax.errors import NoAgreementError
+from pacjax.families.process.covariance import Covariance
+from pacjax.families.process.factor import check_symmetric, factorise
 from pacjax.families.process.latent import Latent
-from pacjax.families.process.matrices import check_memory, check_symmetric, submatrix
+from pacjax.families.process.memory import check_memory
 
+_IF_TOO_LARGE = "Split it into independent blocks, whose log_mass values add."
 _EMPTY = (
     "No draw had every coordinate positive: the covariance is singular, or nearly so, and the "
     "orthant is empty or too thin to find. Look for coordinates that cancel or are constant."
@@ -52,8 +55,8 @@ def _orthant(cov: Any, mean: Any, options: Options) -> Orthant:
     if len(shape) != 2 or shape[0] != shape[1]:
         raise ValueError(f"cov must be a square matrix, but has shape {shape}.")
     size = shape[0]
-    check_memory(size, "Split it into independent blocks, whose log_mass values add.")
-    cov = np.asfortranarray(check_inputs(cov, "cov"), np.float64)
+    check_memory(size, _IF_TOO_LARGE)
+    cov = np.asarray(check_inputs(cov, "cov"), np.float64)
     mean = np.zeros(size) if mean is None else mean
     if np.shape(mean) not in ((), (size,)):
         raise ValueError(f"mean must have shape ({size},) as cov does, but has {np.shape(mean)}.")
@@ -62,12 +65,14 @@ def _orthant(cov: Any, mean: Any, options: Options) -> Orthant:
     if not devices.is_alone():
         given = digest(row_keys(cov)), digest(row_keys(mean)), options.seed, options.effort
         devices.check_same("arguments", repr(given))
-    first = first_equal_row(cov.T)
+    first = first_equal_row(cov)
     first = np.where(mean == mean[first], first, np.arange(size))
     (distinct, places), ones = np.unique(first, return_inverse=True), np.ones(size, int)
     if len(distinct) < size:
-        cov, mean = submatrix(cov, distinct), mean[distinct]
-    latent = Latent.of(cov, mean, places, ones, "cov")
+        cov = cov[np.ix_(distinct, distinct)]
+        mean = mean[distinct]
+    held = Covariance.of_matrix(cov)
+    latent = Latent.of(held, mean[:, None], factorise(held, "cov", _IF_TOO_LARGE), places, ones)
     if ((np.diag(cov) == 0) & (mean <= 0)).any():
         return Orthant(-math.inf, 0.0, np.zeros((0, size)))
     problem = Problem(latent, Rows(places, ones, ones), options)
@@ -76,7 +81,7 @@ def _orthant(cov: Any, mean: Any, options: Options) -> Orthant:
     except NoAgreementError:
         raise NoAgreementError(_EMPTY) from None
     runs = driver.make_runs(plan, options.seed, range(plan.num_runs), False)
-    values = np.stack([latent.scores(run.particles.T.astype(np.float64)).T for run in runs])
+    values = np.stack([latent.scores(run.particles)[..., 0] for run in runs])
     ensemble = pool(runs, (values > 0).all(axis=2))
     if ensemble is None:
         raise NoAgreementError(_EMPTY)

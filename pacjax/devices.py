@@ -9,6 +9,7 @@ import contextlib
 import functools
 import io
 import itertools
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -47,12 +48,35 @@ def precision(dtype: Any) -> Iterator[None]:
         yield
 
 
+def _host() -> Any:
+    platforms = jax.config.jax_platforms or "cpu"  # JAX_PLATFORMS=cuda leaves no CPU backend
+    return jax.local_devices(backend="cpu" if "cpu" in platforms else None)[0]
+
+
 @contextlib.contextmanager
 def host_float64() -> Iterator[None]:
-    """For kernels and losses, which need float64 even where the accelerator has none."""
-    platforms = jax.config.jax_platforms or "cpu"  # JAX_PLATFORMS=cuda leaves no CPU backend
-    host = jax.local_devices(backend="cpu" if "cpu" in platforms else None)[0]
-    with precision(np.float64), jax.default_device(host):
+    """For a loss of scores that are on the host already."""
+    with precision(np.float64), jax.default_device(_host()):
+        yield
+
+
+def has_float64() -> bool:
+    """Whether the device that work goes to can compute in it. A CPU and a GPU can."""
+    return _first_device().platform in ("cpu", "gpu")
+
+
+def float64_device() -> Any:
+    """Where a Gaussian process lives: the device that work goes to, or beside a TPU its host."""
+    return _first_device() if has_float64() else _host()
+
+
+@contextlib.contextmanager
+def float64(device: Any = None) -> Iterator[None]:
+    """Work in float64, on ``device`` or else the `float64_device`. It also decorates functions.
+
+    Outside of it JAX would silently round a float64 array to float32.
+    """
+    with precision(np.float64), jax.default_device(device or float64_device()):
         yield
 
 
@@ -102,6 +126,10 @@ class Capacity(NamedTuple):
     """Bytes."""
     tile: int
     """The values of a layer to work on at once. A CPU's must stay in its cache."""
+    float64_rate: float
+    """Multiply-adds in a second on large matrices in float64, of a whole CPU or accelerator."""
+    tile_sides: tuple[tuple[int, float], ...]
+    """The sides of a large matrix's tiles, each with the most rows for which it is taken."""
 
 
 CORE = Capacity(
@@ -111,6 +139,8 @@ CORE = Capacity(
     most_particles=256,
     memory=4e9,
     tile=1 << 17,
+    float64_rate=3e10,
+    tile_sides=((32, 32), (256, 4096), (512, math.inf)),
 )
 # These are guesses: none has been measured on an accelerator.
 ACCELERATOR = Capacity(
@@ -120,6 +150,8 @@ ACCELERATOR = Capacity(
     most_particles=2048,
     memory=16e9,
     tile=1 << 27,
+    float64_rate=5e12,
+    tile_sides=((32, 32), (512, 2048), (2048, math.inf)),
 )
 
 
@@ -130,6 +162,11 @@ def capacity() -> Capacity:
         return CORE
     memory = (device.memory_stats() or {}).get("bytes_limit", ACCELERATOR.memory)
     return ACCELERATOR._replace(memory=memory)
+
+
+def float64_capacity() -> Capacity:
+    """Of the `float64_device`."""
+    return capacity() if has_float64() else CORE
 
 
 def _first_device() -> Any:

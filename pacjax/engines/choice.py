@@ -96,7 +96,7 @@ def forgone_warning(exact: Lineup, problem: Problem) -> str:
     opening += "the prior. It holds all the same."
     seconds = exact.seconds(problem) / devices.num_batches()
     if seconds == math.inf:
-        return f"{opening} No exact engine takes this prior with over two classes."
+        return f"{opening} No exact engine takes a problem of this size or kind here."
     unhurried = ", with no time budget," if problem.options.clock.is_set else ","
     return (
         f'{opening} For an exact engine, pass method="{exact.method}"{unhurried} which should '

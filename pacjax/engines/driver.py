@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
+import numpy as np
+
 from pacjax import devices
 from pacjax.bounds.events import Events
 from pacjax.data.randomness import RUNS, key
@@ -21,8 +23,6 @@ from pacjax.progress.clock import NO_LIMIT, Clock, OutOfTimeError
 _PATIENCE = {"auto": 1.2, "best": 1.0}
 # A soft target's bound can be as little as this share of its glimpse.
 _ROUGHNESS = 0.85
-# Under a named method, "auto" keeps a version space that is always in reach, up to a coin's error.
-_USELESS = 0.5
 # Under a time budget: the share of what is left that each of two rivals plans for.
 _RIVALS_SHARE = 0.8
 # A rough engine would fill that share to little purpose, and gets this one.
@@ -157,7 +157,9 @@ def _choose(engines: list[Engine], limit: Aim, rival: float) -> Pick:
     place, hard = _ask(engines, Goal(0.0, patience))
     bound, glimpse, _, assured, *_ = hard.forecast
     is_favoured = assured and not options.is_compared
-    enough = _USELESS if is_favoured else patience * _ROUGHNESS * glimpse.bound
+    # A version space that is always in reach is kept up to the error of a random guess.
+    guessing = 1 - 1 / max(len(np.unique(engines[0].problem.rows.index)), 2)
+    enough = guessing if is_favoured else patience * _ROUGHNESS * glimpse.bound
     if options.method == "auto":
         enough = min(enough, patience * glimpse.bound, patience * rival)
     if limit == "auto" and bound < enough:

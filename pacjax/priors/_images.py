@@ -2,18 +2,25 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+from jax import Array
+from jax.tree_util import Partial
 
 from pacjax import devices
 from pacjax.bounds.checks import count
+from pacjax.data.arrays import padded
 from pacjax.priors.kernels import Kernel, Params
 
-# Filter responses that one chunk of images may hold: about the size of a core's cache.
-_CHUNK_VALUES = 1 << 19
+# The filter responses that a chunk of images may hold, in a device's `Capacity.tile`.
+_CHUNK_TILES = 2
+_MOST_IMAGES = 1024
+# Flat regions answer a filter with this much rounding error, which a square root would magnify.
+ROUNDING = 1e-12
 
 
 def filter_bank() -> np.ndarray:
@@ -56,6 +63,39 @@ def as_images(x: Any, image_shape: Sequence[int]) -> Any:
     return x.reshape(len(x), *shape[:2], -1)
 
 
+@devices.float64()
+def in_chunks(function: Callable[[Any], Array], images: np.ndarray, num_maps: int) -> np.ndarray:
+    """A compiled function's features of all images, a fixed number of them at a time."""
+    room = _CHUNK_TILES * devices.float64_capacity().tile // (num_maps * images[0].size)
+    size = int(np.clip(room, 1, _MOST_IMAGES))
+    chunks = (images[part] for part in devices.spans(len(images), size))
+    found = [function(padded(chunk, size).astype(np.float64)) for chunk in chunks]
+    return np.concatenate(jax.device_get(found))[: len(images)]
+
+
+def unit_rows(values: Array) -> Array:
+    lengths = jnp.linalg.norm(values, axis=1, keepdims=True)
+    return values / jnp.where(lengths > 0, lengths, 1)
+
+
+@jax.jit
+def _pooled_responses(filters: Array, down: Array, across: Array, images: Array) -> Array:
+    _, height, width, _ = images.shape
+    side = filters.shape[1]
+    edges = side // 2, (side - 1) // 2
+    framed = jnp.pad(images, ((0, 0), edges, edges, (0, 0)))
+    shifts = [framed[:, y : y + height, x : x + width] for y in range(side) for x in range(side)]
+    maps = jnp.maximum(jnp.stack(shifts, axis=-1) @ filters.reshape(len(filters), -1).T, 0)
+    values = jnp.einsum("ay,bx,iyxcf->iabcf", down, across, maps).reshape(len(images), -1)
+    floors = ROUNDING * jnp.abs(images).max(axis=(1, 2, 3))[:, None]
+    return unit_rows(jnp.sqrt(jnp.maximum(values - floors, 0)))
+
+
+def _inverse_quadratic(scale: Array, a: Array, b: Array) -> Array:
+    squares = jnp.square(a).sum(axis=1)[:, None] + jnp.square(b).sum(axis=1) - 2 * (a @ b.T)
+    return 1 / (1 + jnp.maximum(squares, 0) / (2 * scale**2))
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Convolution(Kernel):
     image_shape: tuple[int, ...]
@@ -64,29 +104,10 @@ class Convolution(Kernel):
     """Along each side."""
 
     def features(self, x: np.ndarray) -> np.ndarray:
-        images = np.asarray(as_images(x, self.image_shape), np.float64)
-        size = max(1, _CHUNK_VALUES // (len(self.filters) * images[0].size))
-        return np.concatenate([self._pooled(images[i : i + size]) for i in range(0, len(x), size)])
+        images = as_images(x, self.image_shape)
+        down, across = (pooling(side, self.num_cells) for side in images.shape[1:3])
+        function = Partial(_pooled_responses, self.filters, down, across)
+        return in_chunks(function, images, len(self.filters))
 
-    def _pooled(self, images: np.ndarray) -> np.ndarray:
-        devices.check_cancelled()
-        num_images, height, width, _ = images.shape
-        side = self.filters.shape[1]
-        edges = (side // 2, (side - 1) // 2)
-        padded = np.pad(images, ((0, 0), edges, edges, (0, 0)))
-        patches = sliding_window_view(padded, (side, side), axis=(1, 2)).reshape(-1, side * side)
-        maps = patches @ self.filters.reshape(len(self.filters), -1).T
-        np.maximum(maps, 0, out=maps)
-        down, across = (pooling(n, self.num_cells) for n in (height, width))
-        maps = down @ maps.reshape(num_images, height, -1)
-        maps = across @ maps.reshape(num_images * len(down), width, -1)
-        # Flat regions answer with rounding error, which the square root would magnify.
-        values = maps.reshape(num_images, -1)
-        floors = 1e-12 * np.abs(images).max(axis=(1, 2, 3))[:, None]
-        values = np.sqrt(np.maximum(values - floors, 0))
-        lengths = np.linalg.norm(values, axis=1, keepdims=True)
-        return values / np.where(lengths > 0, lengths, 1)
-
-    def matrix(self, xp: Any, params: Params, a: Any, b: Any) -> Any:
-        squares = (a * a).sum(axis=1)[:, None] + (b * b).sum(axis=1) - 2 * (a @ b.T)
-        return 1 / (1 + xp.maximum(squares, 0) / (2 * params["lengthscale"] ** 2))
+    def covariance(self, params: Params, features: np.ndarray) -> Partial:
+        return Partial(_inverse_quadratic, params["lengthscale"])

@@ -1,14 +1,14 @@
 """A kernel that is smooth along the data: a Matérn process on a graph of unlabelled rows."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
+from jax.tree_util import Partial
 from scipy import linalg, sparse
 from scipy.sparse import linalg as sparse_linalg
 
 from pacjax.data.arrays import first_equal_row
-from pacjax.priors.kernels import Kernel, Params
+from pacjax.priors.kernels import Kernel, Params, dot_products
 
 _MAX_DENSE_NODES = 2000
 _CHUNK_VALUES = 1 << 22
@@ -68,9 +68,9 @@ class Manifold(Kernel):
             )
         return _links(rows, self.nodes, self.num_neighbours) @ self.modes
 
-    def matrix(self, xp: Any, params: Params, a: Any, b: Any) -> Any:
+    def covariance(self, params: Params, features: np.ndarray) -> Partial:
         spectrum = (1 + params["lengthscale"] ** 2 * self.roughness) ** -params["smoothness"]
-        return (a * (spectrum / spectrum.sum())) @ b.T
+        return Partial(dot_products, spectrum / spectrum.sum())
 
     def check_independent(self, x: np.ndarray) -> None:
         size, rows = len(self.nodes), super().features(x)

@@ -4,20 +4,23 @@ Each image is treated by itself. Saved results need its features to stay as they
 """
 
 import dataclasses
+import functools
 import math
-from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from scipy import ndimage
+from jax import Array
+from jax.scipy import ndimage
+from jax.tree_util import Partial
 
-from pacjax import devices
-from pacjax.priors._images import as_images, pooling
+from pacjax.priors._images import ROUNDING, as_images, in_chunks, pooling, unit_rows
 from pacjax.priors.kernels import Kernel, Params, bell
 
-# Filter responses that one chunk of images may hold: about the size of a core's cache.
-_CHUNK_VALUES = 1 << 18
-# Scales are in pixels of an image with this side. They grow with it, and shrink to that share.
-_SIDE, _LEAST_ZOOM = 28, 0.6
+# Scales are in pixels of an image with this side, and grow with it.
+_SIDE = 28
+# On a smaller image they shrink to no less than this share.
+_LEAST_ZOOM = 0.6
 # A straightened figure's deviation down the image, as a share of the height.
 _FIGURE_SIZE = 0.2
 # Of the mean energy of an image's cells: what keeps an empty one from being magnified.
@@ -38,40 +41,33 @@ def _derivatives(size: int, scale: float) -> list[np.ndarray]:
     return [blur, math.sqrt(2) * t * blur, math.sqrt(4 / 3) * (t**2 - 1) * blur]
 
 
-def _straightened(images: np.ndarray) -> np.ndarray:
+def _straightened(images: Array) -> Array:
     """Each centred, sheared upright and scaled by its own moments."""
     _, _, height, width = images.shape
-    ink = np.abs(images).sum(axis=1)
-    ink /= np.maximum(ink.sum(axis=(1, 2), keepdims=True), np.finfo(float).tiny)
-    down, across = np.mgrid[:height, :width]
+    ink = jnp.abs(images).sum(axis=1)
+    ink /= jnp.maximum(ink.sum(axis=(1, 2), keepdims=True), np.finfo(float).tiny)
+    down, across = np.ogrid[:height, :width]
 
-    def mean(values: np.ndarray) -> np.ndarray:
+    def mean(values: Array | np.ndarray) -> Array:
         return (ink * values).sum(axis=(1, 2), keepdims=True)
 
     centre = mean(down), mean(across)
-    v, h = down - centre[0], across - centre[1]
+    v = down - centre[0]
+    h = across - centre[1]
     tall = mean(v * v) + 1 / 12  # a pixel's own variance
     shear = mean(v * h) / tall
     wide = mean((h - shear * v) ** 2) + 1 / 12
-    zoom = np.sqrt(tall) / (_FIGURE_SIZE * height)
+    zoom = jnp.sqrt(tall) / (_FIGURE_SIZE * height)
     # A narrow figure is widened half of the way, so that it is still the narrower.
-    widening = np.sqrt(zoom * np.sqrt(wide) / (_FIGURE_SIZE * width))
-    v, h = zoom * (down - (height - 1) / 2), widening * (across - (width - 1) / 2)
-    places = np.stack([centre[0] + v, centre[1] + h + shear * v], axis=1)
-    return np.array(
-        [
-            [ndimage.map_coordinates(plane, at, order=1, mode="grid-constant") for plane in image]
-            for image, at in zip(images, places, strict=True)
-        ]
-    )
+    widening = jnp.sqrt(zoom * jnp.sqrt(wide) / (_FIGURE_SIZE * width))
+    v = zoom * (down - (height - 1) / 2)
+    h = widening * (across - (width - 1) / 2)
+    places = jnp.broadcast_arrays(centre[0] + v, centre[1] + h + shear * v)
+    sample = functools.partial(ndimage.map_coordinates, order=1)
+    return jax.vmap(jax.vmap(sample, (0, None)))(images, places)
 
 
-def _unit(values: np.ndarray) -> np.ndarray:
-    lengths = np.linalg.norm(values, axis=1, keepdims=True)
-    return values / np.where(lengths > 0, lengths, 1)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Oriented(Kernel):
     image_shape: tuple[int, ...]
     layers: tuple[tuple[float, int], ...]
@@ -93,65 +89,78 @@ class Oriented(Kernel):
     opposite: float = 0.0
     """The weights with which the mirror image's maps, and the negative's, are added."""
 
+    def __post_init__(self) -> None:
+        """A file gives lists. As tuples, equal kernels share their compiled code."""
+        object.__setattr__(self, "image_shape", tuple(self.image_shape))
+        object.__setattr__(self, "layers", tuple(map(tuple, self.layers)))
+
     def features(self, x: np.ndarray) -> np.ndarray:
         images = as_images(x, self.image_shape)
-        size = max(1, _CHUNK_VALUES // (len(_MIRRORED) * math.prod(images.shape[1:3])))
-        return np.concatenate([self._of(images[part]) for part in devices.spans(len(x), size)])
+        return in_chunks(self._of, images, len(_MIRRORED))
 
-    def _of(self, images: np.ndarray) -> np.ndarray:
-        images = np.moveaxis(images, 3, 1).astype(np.float64)
-        images /= np.maximum(np.abs(images).max(axis=(1, 2, 3), keepdims=True), 1e-300)
-        images = (images - images.min(axis=(1, 2, 3), keepdims=True)) ** self.power
-        grey = images.mean(axis=1, keepdims=True)
-        border = np.concatenate([grey[..., [0, -1], :], grey[..., [0, -1]].swapaxes(2, 3)], axis=3)
-        images -= np.median(border, axis=(2, 3), keepdims=True)
+    @functools.partial(jax.jit, static_argnums=0)
+    def _of(self, images: Array) -> Array:
+        images = jnp.moveaxis(images, 3, 1)
+        images /= jnp.maximum(jnp.abs(images).max(axis=(1, 2, 3), keepdims=True), 1e-300)
+        images -= images.min(axis=(1, 2, 3), keepdims=True)
+        images = images if self.power == 1 else jnp.exp(self.power * jnp.log(images))
+        grey = images.mean(axis=1)
+        border = jnp.hstack([grey[:, 0], grey[:, -1], grey[:, :, 0], grey[:, :, -1]])
+        images -= jnp.median(border, axis=1)[:, None, None, None]
         images = _straightened(images) if self.straighten else images
-        return _unit(np.hstack([_unit(self._layer(images, *layer)) for layer in self.layers]))
+        layers = [unit_rows(self._layer(images, *layer)) for layer in self.layers]
+        return unit_rows(jnp.hstack(layers))
 
-    def _maps(self, grey: np.ndarray, scale: float) -> np.ndarray:
+    def _maps(self, grey: Array, scale: float) -> Array:
         """(16, images, height, width)."""
         down, across = (_derivatives(n, scale) for n in grey.shape[1:])
         lines = [grey @ matrix.T for matrix in across]
-        pairs = [(0, 1), (1, 0), (0, 2), (1, 1), (2, 0)]
-        parts = np.stack([down[v] @ lines[h] for v, h in pairs]).reshape(len(pairs), -1)
-        cos, sin = np.cos(_ANGLES), np.sin(_ANGLES)
-        edges = np.stack([cos, sin], axis=1) / (1 - self.tuning)
-        ridges = self.ridges * np.stack([cos**2, math.sqrt(4 / 3) * cos * sin, sin**2], axis=1)[:4]
-        maps = np.empty((len(_MIRRORED), grey.size))
-        np.matmul(edges, parts[:2], out=maps[:8])
-        np.matmul(np.vstack([ridges, -ridges]), parts[2:], out=maps[8:])
-        if self.tuning:
-            maps[:8] -= self.tuning / (1 - self.tuning) * np.sqrt(parts[0] ** 2 + parts[1] ** 2)
-        return np.maximum(maps, 0, out=maps).reshape(-1, *grey.shape)
 
-    def _layer(self, images: np.ndarray, scale: float, num_cells: int) -> np.ndarray:
-        grey, sides = images.mean(axis=1), images.shape[2:]
+        def derivative(v: int, h: int) -> Array:
+            return jnp.einsum("ay,iyx->iax", down[v], lines[h])
+
+        cos, sin = (turn(_ANGLES)[:, None, None, None] for turn in (np.cos, np.sin))
+        by_x = derivative(0, 1)
+        by_y = derivative(1, 0)
+        edges = cos * by_x + sin * by_y
+        if self.tuning:
+            edges = (edges - self.tuning * jnp.sqrt(by_x**2 + by_y**2)) / (1 - self.tuning)
+        cos, sin = cos[:4], sin[:4]
+        ridges = cos**2 * derivative(0, 2) + sin**2 * derivative(2, 0)
+        ridges = self.ridges * (ridges + math.sqrt(4 / 3) * cos * sin * derivative(1, 1))
+        return jnp.maximum(jnp.concatenate([edges, ridges, -ridges]), 0)
+
+    def _layer(self, images: Array, scale: float, num_cells: int) -> Array:
+        grey = images.mean(axis=1)
+        sides = images.shape[2:]
         side = math.sqrt(math.prod(sides))
         down, across = (
             pooling(n, max(round(num_cells * n / side), 1), self.overlap) for n in sides
         )
 
-        def pooled(maps: np.ndarray) -> np.ndarray:
-            columns = (maps.reshape(-1, sides[1]) @ across.T).reshape(*maps.shape[:3], -1)
-            # Flat regions answer with rounding error, which the square root would magnify.
-            return np.sqrt(np.maximum(down @ columns - 1e-12, 0))
+        def pooled(maps: Array) -> Array:
+            sums = jnp.einsum("ay,fiyb->fiab", down, maps @ across.T)
+            return jnp.sqrt(jnp.maximum(sums - ROUNDING, 0))
 
         cells = pooled(self._maps(grey, scale * max(side / _SIDE, _LEAST_ZOOM)))
         if images.shape[1] > 1:
             tints = images.swapaxes(0, 1) - grey
-            cells = np.concatenate([cells, pooled(np.maximum(np.concatenate([tints, -tints]), 0))])
-        energy = np.sqrt(np.square(cells).mean(axis=0))
+            tints = jnp.maximum(jnp.concatenate([tints, -tints]), 0)
+            cells = jnp.concatenate([cells, pooled(tints)])
+        energy = jnp.sqrt(jnp.square(cells).mean(axis=0))
         energy += _QUIET * energy.mean(axis=(1, 2), keepdims=True)
-        cells /= np.sqrt(np.where(energy > 0, energy, 1))
+        cells /= jnp.sqrt(jnp.where(energy > 0, energy, 1))
         cells -= self.centring * cells.mean(axis=0)
         if self.contrast:
             blurs = (_derivatives(n, _SURROUNDINGS)[0] for n in cells.shape[2:])
-            down, across = (blur / blur.sum(axis=1, keepdims=True) for blur in blurs)
-            cells -= self.contrast * (down @ cells @ across.T)
+            rows, columns = (blur / blur.sum(axis=1, keepdims=True) for blur in blurs)
+            cells -= self.contrast * jnp.einsum("ay,bx,fiyx->fiab", rows, columns, cells)
         colours = np.arange(len(_MIRRORED), len(cells))
-        cells += self.mirror * cells[np.r_[_MIRRORED, colours], ..., ::-1]
-        cells += self.opposite * cells[np.r_[_OPPOSITE, colours]]
+        if self.mirror:
+            cells += self.mirror * cells[np.r_[_MIRRORED, colours], ..., ::-1]
+        if self.opposite:
+            cells += self.opposite * cells[np.r_[_OPPOSITE, colours]]
         return cells.swapaxes(0, 1).reshape(len(images), -1)
 
-    def matrix(self, xp: Any, params: Params, a: Any, b: Any) -> Any:
-        return bell(xp, a, b, params["lengthscale"])
+    def covariance(self, params: Params, features: np.ndarray) -> Partial:
+        return Partial(bell, np.ones(()), params["lengthscale"])

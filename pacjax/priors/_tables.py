@@ -5,11 +5,12 @@ Each column is placed against its own values on a few rows that are not certifie
 
 import dataclasses
 import math
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
+from jax.tree_util import Partial
 
-from pacjax.priors.kernels import Kernel, Params, bell
+from pacjax.priors.kernels import Kernel, Params, bell, dot_products
 
 # Ranks in [0, 1] have unit variance after this.
 _RANK_SCALE = math.sqrt(12)
@@ -54,8 +55,8 @@ class Tabular(Kernel):
 class _Explicit(Tabular):
     explicit: ClassVar[bool] = True
 
-    def matrix(self, xp: Any, params: Params, a: Any, b: Any) -> Any:
-        return a @ b.T
+    def covariance(self, params: Params, features: np.ndarray) -> Partial:
+        return Partial(dot_products, np.ones(()))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -148,5 +149,5 @@ class Smooth(Tabular):
         place = self.ranks if self.by_rank else self._standard
         return place(x) / (math.sqrt(place(self.reference).var(axis=0).sum()) or 1.0)
 
-    def matrix(self, xp: Any, params: Params, a: Any, b: Any) -> Any:
-        return bell(xp, a, b, self.stretch * params["lengthscale"])
+    def covariance(self, params: Params, features: np.ndarray) -> Partial:
+        return Partial(bell, np.ones(()), self.stretch * params["lengthscale"])

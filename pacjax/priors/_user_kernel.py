@@ -14,12 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 from numpyro import handlers
 from numpyro.distributions import constraints
 
 from pacjax import devices
-from pacjax.data.arrays import as_working, evenly_spaced, padded
-from pacjax.priors.kernels import Kernel, OnHost, Params, covariances_agree
+from pacjax.data.arrays import as_working, evenly_spaced
+from pacjax.priors.kernels import Kernel, Pairs, Params, covariances_agree
 from pacjax.tracing.compiled import Shared
 from pacjax.tracing.program import Program
 
@@ -28,9 +29,13 @@ _NUM_PROBE_ROWS = 24
 _LEAST_NOISE = 1e-14
 
 
+def _all_pairs(of_pair: Callable[..., Array], params: Params, a: Array, b: Array) -> Array:
+    return jax.vmap(jax.vmap(of_pair, (None, None, 0)), (None, 0, None))(params, a, b)
+
+
 @Shared
-def _call(program: Program, params: Params, a: Array, b: Array) -> Array:
-    return program(params, a, b)
+def _call(function: Partial, a: Array, b: Array) -> Array:
+    return function(a, b)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +50,6 @@ class _Form:
 @dataclasses.dataclass(frozen=True)
 class UserKernel(Kernel):
     function: Callable[[Any, Any], Any]
-    tile_size: ClassVar[int] = 128
     trusted: ClassVar[bool] = False
 
     def features(self, x: np.ndarray) -> np.ndarray:
@@ -98,20 +102,20 @@ class UserKernel(Kernel):
             look(jnp.asarray(a), jnp.asarray(b))  # again, for values in place of tracers
         return shape, {n: s for n, s in found.items() if s["type"] in ("param", "sample")}
 
-    def _pairwise(self, batched: bool, params: Params, a: Array, b: Array) -> Array:
-        def pair(p: Array, q: Array) -> Array:
-            rows = (p[None], q[None]) if batched else (p, q)
-            return jnp.reshape(self._apply(params, *rows), ())
+    def _of_pair(self, batched: bool, params: Params, p: Array, q: Array) -> Array:
+        rows = (p[None], q[None]) if batched else (p, q)
+        return jnp.reshape(self._apply(params, *rows), ())
 
-        return jax.vmap(jax.vmap(pair, (None, 0)), (0, None))(a, b)
-
-    def matrix(self, xp: Any, params: Params, a: Any, b: Any) -> Any:
+    def covariance(self, params: Params, features: np.ndarray) -> Partial:
         with jax.ensure_compile_time_eval():
-            batched = self._form(a).batched
-        return self._pairwise(batched, params, a, b)
+            batched = self._form(features).batched
+        return Partial(_all_pairs, Partial(self._of_pair, batched), params)
+
+    def values_per_pair(self, features: np.ndarray) -> int:
+        return features[0].size
 
     def learnable(self, params: Params, features: np.ndarray) -> dict[str, tuple[Any, Any]]:
-        with devices.host_float64():
+        with devices.float64():
             sites = self._form(features).sites
         values = {n: np.array(params.get(n, s["value"]), np.float64) for n, s in sites.items()}
         limits = {
@@ -120,7 +124,7 @@ class UserKernel(Kernel):
         return {name: (values[name], limits[name]) for name in sites}
 
     def plainly(self, params: Params, features: np.ndarray) -> np.ndarray:
-        with devices.host_float64():
+        with devices.float64():
             form = self._form(features)
             rows = jnp.asarray(features) if form.traceable else features.copy()
             function = functools.partial(self._apply, jax.tree.map(jnp.asarray, params))
@@ -135,14 +139,14 @@ class UserKernel(Kernel):
         except (TypeError, ValueError):
             return 0.0
         features = self.features(_probe(x))
-        with devices.host_float64():
+        with devices.float64():
             form = self._form(features)
         if second.default is not None or not form.batched:
             return 0.0
         # The variance comes from a blank row, so that it cannot be a statistic of the sample.
         blank, probe = np.ones_like(features[:1]), features
         as_rows: Any = jnp.asarray if form.traceable else np.array
-        with devices.host_float64(), np.errstate(all="ignore"):
+        with devices.float64(), np.errstate(all="ignore"):
             at_blank, (alone, paired) = (
                 [_as_float64(self._apply({}, *args)) for args in ((rows, None), (rows, rows))]
                 for rows in map(as_rows, (blank, probe))
@@ -159,7 +163,7 @@ class UserKernel(Kernel):
 
     def on_one_row(self, params: Params, features: np.ndarray) -> Program | None:
         params = {name: value for name, (value, _) in self.learnable(params, features).items()}
-        with devices.host_float64():
+        with devices.float64():
             form = self._form(features)
             if not form.traceable:
                 return None
@@ -170,29 +174,31 @@ class UserKernel(Kernel):
 
             return Program.of(variance, np.ones_like(features[0]))
 
-    def on_host(self, params: Params, features: np.ndarray) -> OnHost:
-        params = {name: value for name, (value, _) in self.learnable(params, features).items()}
-        size, probe, program = self.tile_size, _probe(features), None
+    def _on_host(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         with devices.host_float64():
-            form = self._form(features)
-            if form.traceable:
-                blank = np.ones((size, *features.shape[1:]), features.dtype)
-                pairwise = functools.partial(self._pairwise, form.batched)
-                program = jax.device_put(Program.of(pairwise, params, blank, blank))
+            return _as_float64(self.function(a.copy(), b.copy()))  # it may edit them
 
-        def tile(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-            with devices.host_float64():
-                if program is None:
-                    return _as_float64(self.function(a.copy(), b.copy()))  # it may edit them
-                values = _call(program, params, padded(a, size), padded(b, size))
-                return _as_float64(values)[: len(a), : len(b)]
-
-        frozen = program is not None and not program.structure.opaque
+    @devices.float64()
+    def pairs(self, params: Params, features: np.ndarray) -> Pairs:
+        params = {name: value for name, (value, _) in self.learnable(params, features).items()}
+        probe = _probe(features)
+        form = self._form(features)
+        pairs = Pairs(None, self._on_host, is_frozen=False)
+        one_pair: Any = self._on_host
+        if form.traceable:
+            blank = np.ones_like(features[0])
+            of_pair = functools.partial(self._of_pair, form.batched)
+            program = jax.device_put(Program.of(of_pair, params, blank, blank))
+            _as_float64(np.zeros((), program.outputs.dtype))
+            pairs = Pairs(Partial(_all_pairs, program, params), None, not program.structure.opaque)
+            one_pair = functools.partial(_call, pairs.on_device)
         with np.errstate(all="ignore"):
-            if frozen:
-                alone = tile(probe, probe)
+            if pairs.is_frozen:
+                alone = _as_float64(_call(pairs.on_device, probe, probe))
             else:
-                alone = np.array([[tile(p[None], q[None]).item() for q in probe] for p in probe])
+                alone = np.array(
+                    [[one_pair(p[None], q[None]).item() for q in probe] for p in probe]
+                )
             together = self.plainly(params, probe)
         if not covariances_agree(together, alone):
             raise ValueError(
@@ -201,7 +207,7 @@ class UserKernel(Kernel):
                 "fixed. Use constants, or numpyro.param with prior_fraction; for jitter pass "
                 "noise= to priors.gp."
             )
-        return OnHost(tile, frozen)
+        return pairs
 
 
 def _probe(features: np.ndarray) -> np.ndarray:

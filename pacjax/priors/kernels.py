@@ -1,34 +1,37 @@
 """What the engine needs of a kernel, and the ready kernels for rows of numbers."""
 
 import dataclasses
-import functools
-import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.tree_util import Partial
 from numpyro.distributions import constraints
 
 from pacjax.tracing.program import Program
 
 Params = dict[str, Any]
 
-
-class OnHost(NamedTuple):
-    tile: Callable[[np.ndarray, np.ndarray], np.ndarray]
-    frozen: bool = True
-    """If not, it runs the user's Python, which may change."""
-
-
 # Up to this many columns, exact differences cost little more than a matrix product.
 _MAX_DIRECT_COLUMNS = 8
+
+
+class Pairs(NamedTuple):
+    """A kernel as a function from two batches of features to their covariances, in float64."""
+
+    on_device: Partial | None
+    """Pass it to ``jit`` as an argument: kernels of one form then share compiled code."""
+    on_host: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
+    """In its place, if JAX cannot trace the kernel."""
+    is_frozen: bool = True
+    """If not, it runs the user's Python, which may change."""
 
 
 class Kernel:
     """A fixed map from each row to its features, then a covariance between features."""
 
-    tile_size: ClassVar[int] = 512
-    """The most rows on either side of one call."""
     trusted: ClassVar[bool] = True
     """Symmetric by construction, so that half of a Gram matrix is enough."""
     explicit: ClassVar[bool] = False
@@ -41,17 +44,22 @@ class Kernel:
     def features(self, x: np.ndarray) -> np.ndarray:
         return np.asarray(x, np.float64).reshape(len(x), -1)
 
-    def matrix(self, xp: Any, params: Params, a: Any, b: Any) -> Any:
-        """Covariances. ``xp`` is NumPy, which compiles nothing, or jax.numpy for gradients."""
+    def covariance(self, params: Params, features: np.ndarray) -> Partial:
+        """A JAX function of two batches like ``features``. ``params`` may be traced."""
         raise NotImplementedError
 
-    def on_host(self, params: Params, features: np.ndarray) -> OnHost:
-        """`matrix` in float64, for rows like ``features``."""
-        return OnHost(functools.partial(self.matrix, np, params))
+    def values_per_pair(self, features: np.ndarray) -> int:
+        """What `covariance` holds at once for each pair of rows."""
+        return 1
 
-    def plainly(self, params: Params, features: np.ndarray) -> np.ndarray:
-        """These rows' covariances by one direct call, to check the rest against."""
-        return self.matrix(np, params, features, features)
+    def pairs(self, params: Params, features: np.ndarray) -> Pairs:
+        """`covariance` with its hyperparameters fixed."""
+        fixed = {name: np.array(value, np.float64) for name, value in params.items()}
+        return Pairs(self.covariance(fixed, features))
+
+    def plainly(self, params: Params, features: np.ndarray) -> np.ndarray | None:
+        """Of a user's kernel: these rows' covariances by one direct call, to check the rest by."""
+        return None
 
     def on_one_row(self, params: Params, features: np.ndarray) -> Program | None:
         """A user's kernel as the variance of a single row, frozen, if JAX can trace it."""
@@ -92,50 +100,34 @@ class Kernel:
         """Refuse rows that the kernel was built from."""
 
 
-def bell(xp: Any, a: Any, b: Any, scale: Any = 1.0) -> Any:
-    """exp(−|a − b|²/(2·scale²)) for every pair of rows."""
+def dot_products(weights: Array, a: Array, b: Array) -> Array:
+    return (a * weights) @ b.T
+
+
+def bell(variance: Array, scale: Array, a: Array, b: Array) -> Array:
+    """variance·exp(−|a − b|²/(2·scale²)) for every pair, with one scale or one for each column."""
     if a.shape[1] <= _MAX_DIRECT_COLUMNS:
-        squares = sum((a[:, None, j] - b[None, :, j]) ** 2 for j in range(a.shape[1]))
+        scales = jnp.broadcast_to(scale, a.shape[1])
+        gaps = ((a[:, None, j] - b[None, :, j]) / scales[j] for j in range(a.shape[1]))
+        squares = sum(gap**2 for gap in gaps)
     else:
-        a, b = a - b[0], b - b[0]  # distances are the same, and a large offset no longer cancels
-        left, right = (xp.einsum("ij,ij->i", side, side) for side in (a, b))
-        squares = left[:, None] + right - 2 * (a @ b.T)
+        # Distances are the same from any origin, and a large offset no longer cancels.
+        a, b = ((rows - b[0]) / scale for rows in (a, b))
+        squares = jnp.square(a).sum(axis=1)[:, None] + jnp.square(b).sum(axis=1) - 2 * (a @ b.T)
     # e^−100 is zero beside the diagonal, and keeps LAPACK from slow subnormal numbers.
-    return xp.exp(-0.5 * xp.clip(squares / scale**2, 0, 200))
+    return variance * jnp.exp(-0.5 * jnp.clip(squares, 0, 200))
 
 
 @dataclasses.dataclass(frozen=True)
 class Rbf(Kernel):
-    def matrix(self, xp: Any, params: Params, a: Any, b: Any) -> Any:
+    def covariance(self, params: Params, features: np.ndarray) -> Partial:
         scale = params["lengthscale"]
-        if np.shape(scale) not in ((), a.shape[1:]):
+        if np.shape(scale) not in ((), features.shape[1:]):
             raise ValueError(
-                f"lengthscale has {len(scale)} values but the rows have {a.shape[1]} columns. "
-                "Pass one number, or one for each column."
+                f"lengthscale has {len(scale)} values but the rows have {features.shape[1]} "
+                "columns. Pass one number, or one for each column."
             )
-        return params["variance"] * bell(xp, a / scale, b / scale)
-
-
-@dataclasses.dataclass(frozen=True)
-class Nngp(Kernel):
-    depth: int
-
-    def matrix(self, xp: Any, params: Params, a: Any, b: Any) -> Any:
-        weight, bias = params["weight_var"], params["bias_var"]
-        cross = bias + weight / a.shape[1] * (a @ b.T)
-        left, right = (bias + weight * (rows * rows).mean(axis=1) for rows in (a, b))
-        # The slope of the whole is finite at ±1, but those of its two terms are not.
-        edge = 1.0 if xp is np else 1 - 1e-12
-        for _ in range(self.depth):
-            # A blank row without bias has no variance; 0/1 keeps its covariances zero.
-            roots = [xp.sqrt(xp.where(side > 0, side, 1)) for side in (left, right)]
-            sizes = roots[0][:, None] * roots[1]
-            cosine = xp.clip(cross / sizes, -edge, edge)
-            arc = xp.sqrt((1 - cosine) * (1 + cosine)) + xp.arccos(-cosine) * cosine
-            live = (roots[0] * (left > 0))[:, None] * (roots[1] * (right > 0))
-            cross = bias + weight / (2 * math.pi) * live * arc
-            left, right = bias + weight / 2 * left, bias + weight / 2 * right
-        return cross
+        return Partial(bell, params["variance"], scale)
 
 
 def covariances_agree(first: np.ndarray, second: np.ndarray) -> bool:

@@ -13,6 +13,7 @@ from jax import Array
 
 from pacjax.bounds.checks import count
 from pacjax.priors._images import as_images, checked_shape
+from pacjax.priors._mean import Mean, checked_mean, mean_in_a_model
 
 # Each with the gain that keeps its layer's variance steady.
 _ACTIVATIONS: dict[str, tuple[Callable[[Array], Array], float]] = {
@@ -20,7 +21,8 @@ _ACTIVATIONS: dict[str, tuple[Callable[[Array], Array], float]] = {
     "gelu": (jax.nn.gelu, 2.0),
     "tanh": (jnp.tanh, 1.0),
 }
-_BIAS_SCALE = 0.1
+BIAS_SCALE = 0.1
+"""The standard deviation of a hidden or output layer's biases."""
 
 
 def _normal(name: str, *shape: int) -> Array:
@@ -54,7 +56,7 @@ class Network:
 
 def _layer(name: str, units: Array, shape: tuple[int, ...], gain: float) -> Array:
     weights = _normal(f"w{name}", units.shape[1], *shape) * math.sqrt(gain / units.shape[1])
-    return units @ weights + _BIAS_SCALE * _normal(f"b{name}", *shape)
+    return units @ weights + BIAS_SCALE * _normal(f"b{name}", *shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,13 +83,50 @@ class ConvNetwork:
                 padding="VALID",
                 dimension_numbers=("NHWC", "HWIO", "NHWC"),
             )
-            units = activation(units + _BIAS_SCALE * _normal(f"b{layer}", width))
+            units = activation(units + BIAS_SCALE * _normal(f"b{layer}", width))
         return _layer("_out", _flat(units), outputs, 1.0)
 
 
-def linear(*, intercept: bool = True) -> Network:
-    """Scores x·w + b, with every weight and the intercept standard normal."""
-    return Network(intercept=bool(intercept))
+@dataclasses.dataclass(frozen=True)
+class ShiftedLinear:
+    """It holds a user's function, and so is checked and saved as a user's own model is."""
+
+    mean: Mean
+    intercept: bool
+
+    def __call__(self, x: Array) -> Array:
+        start = mean_in_a_model(self.mean, x)
+        num_classes = 2 if start.ndim == 1 else start.shape[1]
+        return start + Network(intercept=self.intercept, num_classes=num_classes)(x)
+
+
+def linear(*, intercept: bool = True, mean: Mean | None = None) -> Network | ShiftedLinear:
+    """Scores mean(x) + x·w + b, with every weight and the intercept standard normal.
+
+    Args:
+        intercept: Whether there is a b.
+        mean: A model to start from, as in `gp`. It must not have seen the certified rows.
+
+    >>> linear(intercept=False).intercept
+    False
+    """
+    mean = checked_mean(mean)
+    if mean is None:
+        return Network(intercept=bool(intercept))
+    return ShiftedLinear(mean, bool(intercept))
+
+
+def check_convolutions(shape: tuple[int, ...], depth: int, kernel_size: int, stride: int) -> None:
+    """Refuse images of a shape that so many convolutions would shrink to nothing."""
+    side = min(shape[:2])
+    for layer in range(depth):
+        if side < kernel_size:
+            raise ValueError(
+                f"Images of shape {shape} are too small for this network: convolution {layer + 1} "
+                f"would get a side of {side}, and kernel_size is {kernel_size}. Use fewer "
+                "convolutions, or a smaller kernel_size or stride."
+            )
+        side = (side - kernel_size) // stride + 1
 
 
 def mlp(hidden: int | Sequence[int] = (32,), activation: str = "relu") -> Network:
@@ -136,14 +175,6 @@ def cnn(
     widths = np.atleast_1d(channels).tolist()
     if len(widths) == 0:
         raise ValueError("channels lists no convolution; for none, use priors.linear().")
-    side = min(shape[:2])
-    for layer in range(len(widths)):
-        if side < kernel_size:
-            raise ValueError(
-                f"Images of shape {shape} are too small for this network: convolution {layer + 1} "
-                f"would get a side of {side}, and kernel_size is {kernel_size}. Use fewer "
-                "convolutions, or a smaller kernel_size or stride."
-            )
-        side = (side - kernel_size) // stride + 1
+    check_convolutions(shape, len(widths), kernel_size, stride)
     filters = tuple(count("each number in channels", width) for width in widths)
     return ConvNetwork(shape, filters, kernel_size, stride)

@@ -10,14 +10,26 @@ import numpy as np
 from pacjax.bounds.checks import count, non_negative, positive
 from pacjax.data.arrays import check_inputs, prefixed, unprefixed
 from pacjax.priors._images import Convolution, checked_shape, filter_bank
+from pacjax.priors._limits import ConvLimit, Nngp
 from pacjax.priors._manifold import Manifold
+from pacjax.priors._mean import Mean, checked_mean
 from pacjax.priors._oriented import Oriented
 from pacjax.priors._tables import Additive, Smooth, Sparse
 from pacjax.priors._user_kernel import UserKernel
-from pacjax.priors.kernels import Kernel, Nngp, Params, Rbf
+from pacjax.priors.kernels import Kernel, Params, Rbf
+from pacjax.priors.networks import BIAS_SCALE, check_convolutions
 
-_READY: dict[str, Any] = {"rbf": Rbf, "nngp": Nngp, "conv_gp": Convolution, "manifold": Manifold}
-_READY |= {"oriented": Oriented, "additive": Additive, "sparse": Sparse, "smooth": Smooth}
+_READY: dict[str, Any] = {
+    "rbf": Rbf,
+    "nngp": Nngp,
+    "cnn_gp": ConvLimit,
+    "conv_gp": Convolution,
+    "manifold": Manifold,
+    "oriented": Oriented,
+    "additive": Additive,
+    "sparse": Sparse,
+    "smooth": Smooth,
+}
 
 
 class Anchors(NamedTuple):
@@ -39,8 +51,11 @@ class GaussianProcess:
     noise: float = 0.0
     """The variance of independent noise on each score, drawn afresh at each prediction."""
     anchors: Anchors | None = dataclasses.field(default=None, repr=False)
+    mean: Mean | None = None
+    """The user's function of the rows, which is added to the scores."""
 
     def __post_init__(self) -> None:
+        checked_mean(self.mean)
         object.__setattr__(self, "noise", _variance("noise", self.noise))
 
     def with_own_noise(self, x: np.ndarray) -> "GaussianProcess":
@@ -60,11 +75,13 @@ class GaussianProcess:
 
     @property
     def name(self) -> str | None:
-        """Of a ready kernel."""
+        """Of a ready prior, which holds no function of the user's."""
+        if self.mean is not None:
+            return None
         return next((name for name, kind in _READY.items() if type(self.kernel) is kind), None)
 
     def describe(self) -> tuple[dict[str, Any], dict[str, np.ndarray]] | None:
-        """Plain JSON and arrays for `rebuild`, or None if the kernel is the user's own."""
+        """Plain JSON and arrays for `rebuild`, or None if it is not a ready prior."""
         if (name := self.name) is None:
             return None
         fields = vars(self.kernel).items()
@@ -92,41 +109,113 @@ def _variance(name: str, value: Any) -> float:
     return float(value)
 
 
-def gp(kernel: Callable[[Any, Any], Any], *, noise: float = 0.0) -> GaussianProcess:
-    """The process with mean zero and covariance ``kernel(x1, x2)``.
+def gp(
+    kernel: Callable[[Any, Any], Any], *, noise: float = 0.0, mean: Mean | None = None
+) -> GaussianProcess:
+    """The process with covariance ``kernel(x1, x2)``.
 
-    ``kernel`` maps two batches of rows to a matrix, or two single rows to a number. Declare in it
-    with ``numpyro.param`` whatever ``prior_fraction`` should learn. ``noise`` is a variance added
-    to each score, independently for every row and every prediction; none is ever added unasked.
+    Args:
+        kernel: Maps two batches of rows to a matrix, or two single rows to a number, in JAX or
+            NumPy. Declare in it with ``numpyro.param`` whatever ``prior_fraction`` should learn.
+        noise: A variance added to each score, independently for every row and every prediction.
+            None is ever added unasked.
+        mean: A fixed function that is added to the scores, such as a zero-shot or an older model.
+            It maps a batch of rows to (rows, classes), or to (rows,) with the second of two
+            classes positive. It must not have seen the certified rows.
+
+    Raises:
+        TypeError: ``kernel`` or ``mean`` is no function.
+
+    >>> gp(lambda a, b: a @ b.T, mean=lambda x: 2 * x[:, 0]).noise
+    0.0
     """
     if not callable(kernel):
         raise TypeError(
             f"kernel must be a function kernel(x1, x2), but is {type(kernel).__name__}. "
             "For a ready covariance matrix, use pacjax.orthant."
         )
-    return GaussianProcess(UserKernel(kernel), {}, noise)
+    return GaussianProcess(UserKernel(kernel), {}, noise, mean=mean)
 
 
-def rbf(lengthscale: Any = 1.0, *, variance: float = 1.0, noise: float = 0.0) -> GaussianProcess:
-    """Covariance variance·exp(−|x − x'|²/(2·lengthscale²)), with one scale or one per column."""
+def rbf(
+    lengthscale: Any = 1.0, *, variance: float = 1.0, noise: float = 0.0, mean: Mean | None = None
+) -> GaussianProcess:
+    """Covariance variance·exp(−|x − x'|²/(2·lengthscale²)).
+
+    Args:
+        lengthscale: One number, or one for each column.
+        variance: Of a score. It matters only beside a ``mean``, ``noise`` or a loss of your own.
+        noise: As in `gp`.
+        mean: As in `gp`.
+
+    >>> rbf(2.0, variance=0.5).params["variance"]
+    0.5
+    """
     scale = np.reshape(
         [positive("lengthscale", value) for value in np.ravel(lengthscale).tolist()],
         (-1,) if np.ndim(lengthscale) else (),
     )
     params = {"lengthscale": scale, "variance": positive("variance", variance)}
-    return GaussianProcess(Rbf(), params, noise)
+    return GaussianProcess(Rbf(), params, noise, mean=mean)
 
 
 def nngp(
-    depth: int = 1, weight_var: float = 2.0, bias_var: float = 0.01, *, noise: float = 0.0
+    depth: int = 1,
+    weight_var: float = 2.0,
+    bias_var: float = 0.01,
+    *,
+    noise: float = 0.0,
+    mean: Mean | None = None,
 ) -> GaussianProcess:
-    """A fully connected network with ``depth`` hidden ReLU layers of infinite width.
+    """A fully connected ReLU network of infinite width (Lee et al. 2018).
 
-    Each layer's weights have variance ``weight_var``/fan-in, and its biases ``bias_var``.
+    Args:
+        depth: The number of hidden layers.
+        weight_var: Each layer's weights have this variance over their fan-in.
+        bias_var: The variance of each layer's biases.
+        noise: As in `gp`.
+        mean: As in `gp`.
+
+    >>> nngp(depth=3).kernel.depth
+    3
     """
-    weight_var, bias_var = positive("weight_var", weight_var), _variance("bias_var", bias_var)
-    params = {"weight_var": weight_var, "bias_var": bias_var}
-    return GaussianProcess(Nngp(count("depth", depth, 0)), params, noise)
+    weight_var = positive("weight_var", weight_var)
+    params = {"weight_var": weight_var, "bias_var": _variance("bias_var", bias_var)}
+    return GaussianProcess(Nngp(count("depth", depth, 0)), params, noise, mean=mean)
+
+
+def cnn_gp(
+    image_shape: Sequence[int],
+    depth: int = 2,
+    kernel_size: int = 5,
+    stride: int = 2,
+    *,
+    noise: float = 0.0,
+    mean: Mean | None = None,
+) -> GaussianProcess:
+    """The limit of `cnn` as every convolution gets many channels (Garriga-Alonso et al. 2019).
+
+    Args:
+        image_shape: (height, width) or (height, width, channels). Rows may be flattened images.
+        depth: The number of convolutions.
+        kernel_size: The side of every filter, in pixels.
+        stride: The step between two places where a filter is applied.
+        noise: As in `gp`.
+        mean: As in `gp`.
+
+    Raises:
+        ValueError: A convolution's input would be smaller than its filters.
+
+    >>> cnn_gp((28, 28)).kernel.depth
+    2
+    """
+    shape = checked_shape(image_shape)
+    depth = count("depth", depth)
+    kernel_size = count("kernel_size", kernel_size)
+    stride = count("stride", stride)
+    check_convolutions(shape, depth, kernel_size, stride)
+    params = {"weight_var": 2.0, "bias_var": BIAS_SCALE**2}
+    return GaussianProcess(ConvLimit(shape, depth, kernel_size, stride), params, noise, mean=mean)
 
 
 def conv_gp(

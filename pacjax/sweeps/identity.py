@@ -41,7 +41,8 @@ def _parts(value: Any) -> list[Any] | None:
         names = [name for name in value.__code__.co_names if name in value.__globals__]
         return [value.__code__, value.__defaults__, *held, *map(value.__globals__.get, names)]
     if isinstance(value, GaussianProcess):
-        return [value.kernel, value.noise, *sorted(value.params.items())]
+        mean = [] if value.mean is None else [value.mean]
+        return [value.kernel, value.noise, *sorted(value.params.items()), *mean]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     return None

@@ -5,6 +5,7 @@ import math
 import re
 
 import datasets
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -15,9 +16,10 @@ from scipy import stats
 
 import pacjax
 from pacjax import priors
-from pacjax.engines.gaussian import model
-from pacjax.engines.gaussian.posterior import Curvature, Posterior
-from pacjax.engines.gaussian.readings import Contrasts, rivals
+from pacjax.engines.gaussian import model, readings, steps
+from pacjax.engines.gaussian.chunks import Chunk
+from pacjax.engines.gaussian.posterior import Posterior
+from pacjax.engines.gaussian.readings import Curvature
 from pacjax.engines.gaussian.selection import ranking
 from pacjax.report.plain import result_data
 
@@ -35,30 +37,56 @@ def test_the_density_ratio_and_kl_are_the_gaussians(shift):
     rng = np.random.default_rng(0)
     half = rng.normal(size=(6, 6))
     top = (half @ half.T + shift * np.eye(6)).reshape(2, 3, 2, 3)
-    posterior = Posterior.of(rng.normal(size=(2, 5)), Curvature(top, rng.normal(size=(2, 2))))
-    root = posterior.stretch(np.eye(10).reshape(10, 2, 5)).reshape(10, 10)
+    curvature = Curvature(top, rng.normal(size=(2, 2)))
+    loadings = rng.normal(size=(1, 4, 5))
+    stack = Chunk(loadings, np.zeros((1, 4, 1)), np.zeros((1, 4, 1)), None, np.ones(1, int))
+    shape = steps.reshape(stack, curvature, curvature, np.array([0.25, 0.75]))
+    posterior = Posterior.of(rng.normal(size=(2, 5)), shape.root)
+    root = posterior.root.stretch(np.eye(10).reshape(10, 2, 5)).reshape(10, 10)
     q = stats.multivariate_normal(posterior.mean.ravel(), root.T @ root)
     weights, log_ratios = posterior.draw(20_000, rng)
     flat = weights.reshape(-1, 10)
     np.testing.assert_allclose(log_ratios, q.logpdf(flat) - stats.norm.logpdf(flat).sum(axis=1))
-    assert log_ratios.mean() == pytest.approx(posterior.kl, abs=5 * stats.sem(log_ratios))
-    np.testing.assert_allclose(posterior.pull_back(weights[0]).ravel(), root @ flat[0])
+    kl = shape.kl + np.square(posterior.mean).sum() / 2
+    assert log_ratios.mean() == pytest.approx(kl, abs=5 * stats.sem(log_ratios))
+    leads = np.hstack([-loadings[0], loadings[0]]) @ root.T
+    np.testing.assert_allclose(shape.variances[0, :, 0], np.square(leads).sum(axis=1), rtol=1e-4)
 
 
-@pytest.mark.parametrize("own", [None, 0, 2])
-def test_contrasts_and_their_transposes(own):
+@pytest.mark.parametrize("label", [None, 0, 2, 3])
+def test_readings_and_the_transpose_of_their_covariances(label):
     rng = np.random.default_rng(0)
-    contrasts = Contrasts(own, np.arange(4) if own is None else rivals(own, 4))
-    size, weights = len(contrasts.others), rng.normal(size=(4, 5))
-    slope, total = rng.normal(size=(5, size)), np.zeros((4, 5))
-    contrasts.add_slope(total, slope)
-    assert np.vdot(total, weights) == pytest.approx(np.vdot(slope, contrasts.of(weights)))
+    scores = rng.normal(size=(5, 4))
+    wanted = scores if label is None else scores[:, [label]] - np.delete(scores, label, axis=1)
+    np.testing.assert_allclose(readings.readings_of(scores, label), wanted, atol=1e-6)
+    size, has_labels = wanted.shape[1], label is not None
     top = np.cov(rng.normal(size=(8, 20))).reshape(4, 2, 4, 2)
-    covariance, bends = Curvature(top, rng.random((4, 3))), Curvature.flat(4, 2, 5)
-    parts = rng.random((size, 1, 1)) * np.ones((2, 2)), rng.random((size, 3))
-    contrasts.add_curvature(bends, *parts)
-    forward = sum(map(np.vdot, contrasts.covariances(covariance), parts))
-    assert sum(map(np.vdot, covariance, bends)) == pytest.approx(forward)
+    covariance = Curvature(jnp.asarray(top), jnp.asarray(rng.random((4, 3))))
+    parts = rng.random((size, 1, 1)) * np.ones((2, 2), "f"), rng.random((size, 3), "f")
+    tally = readings.Tally.empty((4, 5), 2, has_labels, np.float32).plus(*parts, label)
+    forward = sum(map(np.vdot, readings.covariances(covariance, label), parts))
+    backward = sum(map(np.vdot, covariance, tally.curvature(has_labels)))
+    assert backward == pytest.approx(forward, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_round_sends_the_host_only_a_few_numbers(monkeypatch):
+    """On a CPU no guard sees a transfer, so every step's arguments are looked at instead."""
+    sizes = []
+
+    def watching(step):
+        def call(*args):
+            leaves = jax.tree.leaves(args)
+            sizes.append(sum(np.size(leaf) for leaf in leaves if not isinstance(leaf, jax.Array)))
+            return step(*args)
+
+        return call
+
+    for name in ("reshape", "descend", "survey", "curvature"):
+        monkeypatch.setattr(steps, name, watching(getattr(steps, name)))
+    pacjax.analyze(priors.linear(), *blobs(300, 3), **FITTED)
+    # The last two calls are for the left-out rows.
+    assert len(sizes) > 20 and max(sizes[:-2]) <= 3
 
 
 def test_the_columns_that_matter_are_ranked_first():

@@ -32,7 +32,7 @@ from pacjax.engines.anneal.rotations import Rotation
 from pacjax.engines.anneal.run import run
 from pacjax.engines.contract import Goal
 from pacjax.engines.gaussian import GaussianEngine
-from pacjax.engines.gaussian.posterior import Posterior
+from pacjax.engines.gaussian.posterior import Posterior, Root
 from pacjax.engines.polytope.direct import Direct
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.model.hypotheses import compile_model
@@ -431,7 +431,7 @@ def test_inducing_values_weigh_what_their_member_has(prior, num_classes, share):
     origin = pacjax.analyze(prior, x, y, effort=0.1)._making.origin
     fit = (picker := picker_of(origin.plan)).posterior
     picker = picker._replace(
-        posterior=Posterior(fit.mean / 2, np.eye(len(fit.root)), fit.tail**0, 0)
+        posterior=Posterior.of(fit.mean / 2, Root(np.eye(len(fit.root.top)), fit.root.tail**0))
     )
     runs = [picker.run(generator(0, RUNS, k)) for k in range(600)]
     particles = np.concatenate([one.particles for one in runs])

@@ -19,7 +19,7 @@ from pacjax.families.losses import Loss
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.model.guard import ModelGuard
 from pacjax.families.model.hypotheses import compile_model
-from pacjax.families.process.latent import Latent
+from pacjax.families.process.covariance import Covariance
 from pacjax.result import result_of
 
 X, Y, _ = datasets.teacher(40, 2)
@@ -65,8 +65,8 @@ def test_a_training_loss_that_is_one_error_short_is_caught(monkeypatch):
 
 
 def test_a_factor_of_another_covariance_is_caught(monkeypatch):
-    of = Latent.of
-    monkeypatch.setattr(Latent, "of", lambda cov, *rest: of(cov + 1e-4 * np.eye(40), *rest))
+    of = Covariance.of
+    monkeypatch.setattr(Covariance, "of", lambda *args: of(*args[:-1], noise=1e-4))
     with pytest.raises(ValueError, match="other covariances than those that were sampled"):
         pacjax.analyze(priors.rbf(0.3), X, Y, effort=0.1)
 

@@ -97,7 +97,7 @@ def test_a_sampled_loss_is_raised_past_its_error_and_pays_for_that():
     ("owner", "name", "fault", "message"),
     [
         (induced.Inducing, "marginals", lambda at: at._replace(sd=0.9 * at.sd), "covariances"),
-        (induced, "_shares", np.sqrt, "withheld"),
+        (induced, "class_shares", np.sqrt, "withheld"),
     ],
     ids=["less residual variance", "too few errors"],
 )

@@ -200,11 +200,11 @@ def test_a_line_search_learns_a_length_scale(num_classes):
 
 
 def test_refusals():
-    with pytest.raises(ValueError, match=r"two classes, but there are 3.*variational"):
-        pacjax.analyze(priors.rbf(), np.eye(3), [0, 1, 2], tolerance=0)
     x = np.arange(300_000.0)
-    with pytest.raises(ValueError, match=r"300,000 rows needs about 3,240 GB.*variational"):
+    with pytest.raises(ValueError, match=r"300,000 rows needs about 1,443 GB.*variational"):
         pacjax.analyze(priors.rbf(), x[:, None], x % 2, method="gp")
+    with pytest.raises(ValueError, match=r"30,000 rows of 10 classes needs.*variational"):
+        pacjax.analyze(priors.rbf(), x[:30_000, None], x[:30_000] % 10, tolerance=0)
 
 
 def test_a_tolerance_under_one_row_is_the_version_space():

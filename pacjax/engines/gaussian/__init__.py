@@ -17,7 +17,7 @@ from pacjax.progress.clock import Clock
 
 if TYPE_CHECKING:
     from pacjax.engines.gaussian.design import Linear
-    from pacjax.engines.gaussian.fit import Fitted
+    from pacjax.engines.gaussian.process import Scouted
 
 # For the forecast: seconds to import optax and compile.
 _SETTING_UP = 2.0
@@ -97,12 +97,11 @@ class GaussianEngine(Engine):
         event, clock = self.events.maurer, options.clock
         weights = self.problem.weights
 
-        def scout(
-            linear: "Linear", numbers: np.ndarray, cost: float
-        ) -> tuple["Fitted", np.ndarray]:
+        def scout(linear: "Linear", numbers: np.ndarray, cost: float) -> "Scouted":
             design = Design(linear, rows, weights, numbers, loss, self.tick)
             fitter = Fitter(design, event, cost, _SCOUT_THOROUGHNESS, clock.part(_SCOUT_TIME))
-            return fitter.fit(_SCOUT_ROUNDS, has_classes), design.numbers
+            fit = fitter.fit(_SCOUT_ROUNDS, has_classes)
+            return process.Scouted(fit.bound, design.numbers, fitter.pulls(fit))
 
         if isinstance(family, ProcessFamily):
             induction = process.Induction(family, order, rng, clock)
@@ -116,12 +115,11 @@ class GaussianEngine(Engine):
         spare = clock.left - _CERTIFYING * design.seconds
         fitter = Fitter(design, event, -space.log_share, options.effort, Clock(_FIT_TIME * spare))
         num_rounds = max(math.ceil(_NUM_ROUNDS * options.effort**0.5), _SCOUT_ROUNDS)
-        fit = devices.agree(fitter.fit(num_rounds, has_classes))
-        cavities = FittedCavities.of(design, fit.posterior, fit.price, self.problem)
+        fit = fitter.fit(num_rounds, has_classes)
+        cavities = FittedCavities.of(fitter, fit, self.problem)
+        posterior, price = devices.agree((fit.posterior(), fit.price))
         spare = clock.left - _CERTIFYING * design.seconds
-        picker = Picker.of(
-            space, design, fit.posterior, fit.price, options.effort, _FIT_TIME * spare
-        )
+        picker = Picker.of(space, design, posterior, price, options.effort, _FIT_TIME * spare)
         plan = Plan(
             Target("variational"),
             lambda key, _: picker.run(np.random.default_rng(key)),
@@ -131,6 +129,7 @@ class GaussianEngine(Engine):
             notes=space.notes,
             left_out=cavities,
         )
-        noisy = loss is None and fit.seen.at_mean >= _NOISY * fit.bound * design.total_weight
-        noisy = noisy and fit.posterior.kl <= _MOST_NOISY_KL * design.total_weight
+        mean_error = float(fit.seen.totals.errors_at_mean) / design.total_weight
+        noisy = loss is None and mean_error >= _NOISY * fit.bound
+        noisy = noisy and fit.kl <= _MOST_NOISY_KL * design.total_weight
         return Candidate(Forecast(fit.bound, conclusive=noisy), lambda: plan)

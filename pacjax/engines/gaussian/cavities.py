@@ -13,9 +13,8 @@ from scipy import special
 from pacjax.data.arrays import Rows
 from pacjax.devices import spans
 from pacjax.engines.contract import LeftOut, Problem
-from pacjax.engines.gaussian.chunks import Moments, standard_nodes
-from pacjax.engines.gaussian.design import Design
-from pacjax.engines.gaussian.posterior import Posterior
+from pacjax.engines.gaussian.chunks import standard_nodes
+from pacjax.engines.gaussian.fit import Fitted, Fitter, Moments
 from pacjax.families.losses import Loss
 
 # A row's leads over its rivals share its own class's score, which is half of each one's variance.
@@ -108,10 +107,10 @@ class FittedCavities:
     """What each row's loss counts, with that of its copies."""
 
     @classmethod
-    def of(
-        cls, design: Design, posterior: Posterior, price: float, problem: Problem
-    ) -> "FittedCavities":
-        seen = design.moments(posterior)
+    def of(cls, fitter: Fitter, fit: Fitted, problem: Problem) -> "FittedCavities":
+        design = fitter.design
+        price = fit.price
+        seen = fitter.moments(fit)
         softened = seen
         if design.loss is None:
             bends = _softened(seen, price * problem.group_weights)
@@ -119,8 +118,7 @@ class FittedCavities:
             tail = _behind(bends, seen.tail_variances + _without_row(seen, top, are_leads=True))
             # Copies bend the Gaussian as one row would, so each gets its part of that.
             parts = (problem.weights / problem.group_weights)[:, None]
-            given = design.posterior_under(parts * top, parts * tail, posterior.num_top)
-            softened = design.moments(given)
+            softened = fitter.moments(fit, (parts * top, parts * tail))
         return cls(seen, softened, problem.rows, design.loss, price, problem.group_weights)
 
     def _of_rows(self, part: slice) -> tuple[np.ndarray, np.ndarray]:

@@ -9,8 +9,11 @@ from pacjax import devices
 from pacjax.data.arrays import Rows, padded
 from pacjax.engines.gaussian.design import Linear, Loadings
 from pacjax.engines.gaussian.picker import Space
+from pacjax.engines.gaussian.readings import as_leads
 from pacjax.families.model.family import ModelFamily
 from pacjax.families.model.hypotheses import Hypotheses
+from pacjax.families.process import tiles
+from pacjax.families.process.tiles import Tiles
 from pacjax.tracing.compiled import Shared
 
 # The most rows in one call, and the values that they may hold.
@@ -69,7 +72,7 @@ def linearise(family: ModelFamily, rows: Rows) -> tuple[Space, Linear] | None:
         offsets, values = (np.asarray(part)[: len(numbers)] for part in found)
         return values.take(places[0], axis=2), offsets
 
-    def at(numbers: np.ndarray) -> Loadings:
+    def at(numbers: np.ndarray, classes: np.ndarray | None) -> Loadings:
         parts = [some(numbers[part]) for part in devices.spans(len(numbers), size)]
         values, offsets = map(np.concatenate, zip(*parts, strict=True))
         if not (np.isfinite(values).all() and np.isfinite(offsets).all()):
@@ -77,7 +80,11 @@ def linearise(family: ModelFamily, rows: Rows) -> tuple[Space, Linear] | None:
                 "The model gave non-finite scores (NaN or inf). Look for a sqrt, log or division "
                 "that some row takes out of its domain, and rescale the rows if they are huge."
             )
-        return Loadings(values, offsets)
+        values = values.astype(np.float64)
+        values = values if classes is None else as_leads(values, classes)
+        values = values.reshape(-1, places.shape[1])
+        held = Tiles.of(values, (tiles.largest_side(), tiles.side_for(places.shape[1])))
+        return Loadings(held, offsets, np.einsum("ij,ij->i", values, values))
 
     space = Space(family, places, num_noise, hypotheses.dtype)
-    return space, Linear(at, places.shape[1], len(places))
+    return space, Linear(at, places.shape[1], len(places), len(picks))

@@ -12,11 +12,10 @@ import numpy as np
 
 from pacjax import devices
 from pacjax.engines.gaussian.design import Linear, Loadings
-from pacjax.engines.gaussian.fit import Fitted
 from pacjax.engines.gaussian.picker import Space
 from pacjax.engines.gaussian.selection import ranking
 from pacjax.families.process.family import ProcessFamily
-from pacjax.families.process.induced import Inducing, independent
+from pacjax.families.process.induced import Inducing
 from pacjax.families.process.induced_family import InducedFamily
 from pacjax.families.process.moments import Process
 from pacjax.priors.kernels import Kernel
@@ -39,8 +38,16 @@ _SCOUTING_SHARE, _POINTS_SHARE, _MOST_GROWTH = 0.25, 0.4, 2
 _NUM_PASSES, _CUBES, _TIMED_ROWS = 2.5, 10, 512
 _MIXTURE = "The prior is a mixture. Its member with {} was fitted, which adds {:.1f} to KL."
 
-Scout = Callable[[Linear, np.ndarray, float], tuple[Fitted, np.ndarray]]
-"""Takes loadings, rows and a member's cost in nats. Gives the fit, and the rows of its pulls."""
+
+class Scouted(NamedTuple):
+    bound: float
+    numbers: np.ndarray
+    pulls: np.ndarray
+    """How hard each of those rows pulls on the fit."""
+
+
+Scout = Callable[[Linear, np.ndarray, float], Scouted]
+"""Takes loadings, rows and a member's cost in nats."""
 
 
 class Member(NamedTuple):
@@ -84,22 +91,24 @@ class Induction:
         log_share = -math.log(sum(map(len, ladders := kernel.members())))
         return [[Member(member, log_share) for member in ladder] for ladder in ladders]
 
-    def _points(self, process: Process, numbers: np.ndarray, most: int) -> np.ndarray:
-        """The features of these rows; or the axes, where at most ``most`` of them span all."""
+    def _inducing(self, process: Process, numbers: np.ndarray, most: int) -> Inducing:
+        """At the features of these rows; or the axes, where at most ``most`` of them span all."""
         x = self.family.rows.x
         if process.prior.kernel.explicit and (size := process.features(x[:1]).shape[1]) <= most:
             features = np.eye(size)
         else:
             features = process.features(x[np.sort(numbers)])
-        return features[independent(process, features)]
+        return Inducing.among(process, features, self.family.num_scores)
 
     def _linear(self, inducing: Inducing) -> Linear:
-        def at(numbers: np.ndarray) -> Loadings:
+        def at(numbers: np.ndarray, classes: np.ndarray | None) -> Loadings:
             cross, mean, variances = inducing.moments(self.family.rows.x[numbers])
-            return Loadings(cross[:, None], mean, variances)
+            if classes is not None:
+                cross = cross.scaled_rows(2.0 * classes - 1)
+            return Loadings(cross, mean, variances)
 
-        rest = inducing.whitener, inducing.process.map
-        return Linear(at, inducing.size, inducing.num_scores, *rest)
+        whitener = inducing.whitener
+        return Linear(at, inducing.size, inducing.num_scores, 1, whitener, inducing.process.map)
 
     def _scouted(
         self, ladders: list[list[Member]], scout: Scout, size: int
@@ -107,7 +116,7 @@ class Induction:
         """The best member's place, and the rows that pull hardest on its fit."""
         num_scores, most = self.family.num_scores, min(size, _SCOUT_POINTS)
         few = self.order[: max(_SCOUT_SCORES // num_scores, _FEWEST_ROWS, 2 * size)]
-        found: list[tuple[float, int, np.ndarray, np.ndarray]] = []
+        found: dict[int, Scouted] = {}
         start, clock = 0, self.clock.part(_SCOUTING_SHARE)
         for ladder in ladders:
             least = math.inf
@@ -115,26 +124,27 @@ class Induction:
                 if found and clock.left < 0:
                     break
                 process = self._process(kernel)
-                inducing = Inducing(process, self._points(process, few[:most], size), num_scores)
-                fit, numbers = scout(self._linear(inducing), few, -log_share)
-                found.append((fit.bound, place, fit.seen.pulls.astype(np.float64), numbers))
-                if fit.bound > _WORSE * (least := min(least, fit.bound)):
+                inducing = self._inducing(process, few[:most], size)
+                found[place] = scout(self._linear(inducing), few, -log_share)
+                least = min(least, found[place].bound)
+                if found[place].bound > _WORSE * least:
                     break
             start += len(ladder)
-        _, place, pulls, numbers = min(found, key=lambda one: one[:2])
+        place = min(found, key=lambda place: found[place].bound)
+        _, numbers, pulls = found[place]
         keys = self.rng.exponential(size=len(pulls)) / (pulls + (_LEAST_PULL * pulls.mean() or 1))
         return place, numbers[np.argsort(keys)[:size]]
 
     def _affordable(self, kernel: Kernel, most: float) -> int:
         """The most points that leave time for the fit, judged by the work on a few rows."""
         process, m, few = self._process(kernel), len(self.order), self.order[:_TIMED_ROWS]
-        x, square = self.family.rows.x[few], np.ones((_TIMED_ROWS, _TIMED_ROWS))
-        points = process.features(x[:_SCOUT_POINTS])
-
-        inducing = Inducing(process, points[independent(process, points)], self.family.num_scores)
+        x = self.family.rows.x[few]
+        inducing = Inducing.among(process, process.features(x[:_SCOUT_POINTS]), 1)
+        cross = inducing.moments(x)[0]
         per_row = timed(lambda: process.features(x)) / len(few)
         per_pair = max(timed(lambda: inducing.moments(x)) / len(few) - per_row, 0) / inducing.size
-        per_product = timed(lambda: square @ square.copy()) / _TIMED_ROWS**3
+        per_product = timed(lambda: cross.product(inducing.whitener).to_host())
+        per_product /= len(few) * _SCOUT_POINTS**2
 
         def seconds(size: int) -> float:
             """For the design and the certificate, each of which passes over all rows."""
@@ -160,8 +170,11 @@ class Induction:
             place, numbers = devices.agree(self._scouted(ladders, scout, size))
         kernel, log_share = members[place]
         process = self._process(kernel)
-        points = devices.agree(self._points(process, numbers, size))
-        inducing = Inducing(process, points, family.num_scores)
+        inducing = self._inducing(process, numbers, size)
+        # Hosts that round differently may keep other points, but must read a particle alike.
+        features = devices.agree(inducing.points.features)
+        if not np.array_equal(features, inducing.points.features):
+            inducing = Inducing(process, process.of_features(features), family.num_scores)
         places = np.arange(family.num_scores * inducing.size).reshape(family.num_scores, -1)
         notes = (_MIXTURE.format(kernel.describe(), -log_share),) if log_share < 0 else ()
         induced = InducedFamily.on(family, inducing, delta)

@@ -29,15 +29,16 @@ from pacjax.engines.contract import (
     Target,
 )
 from pacjax.engines.polytope import sampler
-from pacjax.engines.polytope.cavities import Cavities, left_out
-from pacjax.engines.polytope.walls import Cuts, Walls
+from pacjax.engines.polytope.cavities import left_out
+from pacjax.engines.polytope.walls import BATCH, Cuts, Walls
 from pacjax.families.model.hypotheses import Hypotheses
-from pacjax.families.process.ep import Sites
+from pacjax.families.process.ep import Cavities, Sites
 from pacjax.progress.bar import Tick
 from pacjax.tracing.compiled import Shared
 
 # Runs cost nothing to start, and many of them steady the standard error.
-_NUM_RUNS, _NUM_KEPT, _BATCH = 16, 64, 2048
+_NUM_RUNS = 16
+_NUM_KEPT = 64
 # Shares of the sites' precision to try, widest first. Past the last but one, risk outweighs gain.
 _SHARES = (0.01, 0.1, 0.4, 0.8)
 # Effective draws in one batch: the fewest that beat annealing, and so many that a narrower
@@ -66,7 +67,7 @@ class Polytope(NamedTuple):
     def run(self, key: Key, tick: Tick) -> Run:
         """Draw in batches, then resample without bias to a few draws of equal weight."""
         rng, batches, log_mass = np.random.default_rng(key), [], -math.inf
-        for part in spans(self.num_draws, _BATCH):
+        for part in spans(self.num_draws, BATCH):
             u, log_weights = self.cuts.draw(size := part.stop - part.start, rng)
             batches.append((u, log_weights + math.log(size / self.num_draws)))
             tick()
@@ -92,7 +93,7 @@ class Direct(Engine):
             if (found := devices.agree(self.find(goal))) is None:
                 return None
         polytope, forecast, walls, sites = found
-        num_steps = math.ceil(polytope.num_draws / _BATCH)
+        num_steps = math.ceil(polytope.num_draws / BATCH)
         plan = Plan(Target.within(0), polytope.run, _NUM_RUNS, num_steps, notes=(_NOTE,))
         plan = plan._replace(left_out=functools.partial(_left_out, self.problem, walls, sites))
         return Candidate(forecast, lambda: plan)
@@ -114,8 +115,8 @@ class Direct(Engine):
         if (sites := walls.fit()) is None or (found := _choose_width(walls, sites, rng)) is None:
             return None
         ess, log_mass, cuts = found
-        wanted = options.effort * _WANTED_ESS * min(1, ess / _BATCH / _DEAR) ** 0.5
-        num_draws = math.ceil(max(wanted, _LEAST_ESS) * _BATCH / ess)
+        wanted = options.effort * _WANTED_ESS * min(1, ess / BATCH / _DEAR) ** 0.5
+        num_draws = math.ceil(max(wanted, _LEAST_ESS) * BATCH / ess)
         soft = self._glimpse(walls, lengths, sites) if goal.patience < math.inf else Glimpse()
         forecast = Forecast(self.events.hard_bound(-log_mass), soft)
         return Polytope(cuts, basis, num_draws, hypotheses.dtype), forecast, walls, sites
@@ -149,9 +150,9 @@ def _left_out(problem: Problem, walls: Walls, sites: Sites, price: float) -> Lef
     normals, heights = walls.gaussian(sites)[2]
     variances = np.square(normals).sum(axis=1)
     variances /= np.maximum(1 - sites.precisions * variances, _LEAST_KEPT)
-    signs = 2 * problem.rows.index[firsts] - 1
-    cavities = Cavities(signs * (heights - variances * sites.slopes), variances)
-    return left_out(problem, cavities, places, price)
+    means = (heights - variances * sites.slopes)[:, None]
+    cavities = Cavities(means, variances[:, None, None], np.zeros(means.shape))
+    return left_out(problem, cavities, problem.rows.index[firsts], places, price)
 
 
 @Shared
@@ -174,7 +175,7 @@ def _choose_width(
     trials: list[tuple[float, float, Cuts]] = []
     for share in _SHARES:
         cuts = Cuts.of(walls, sites._replace(precisions=share * sites.precisions))
-        if len(log_weights := cuts.draw(_BATCH, rng)[1]) == 0:
+        if len(log_weights := cuts.draw(BATCH, rng)[1]) == 0:
             continue
         log_mass, effective = sampler.summarise(log_weights)
         ess = effective * len(log_weights)

@@ -1,7 +1,7 @@
 """One run: the twisted sampler, then exact reweighting to the target.
 
 A singular covariance is sampled with a little noise added. That is a proposal and not jitter:
-scores without the noise are drawn given those with it, and the weights are divided by the very
+scores without the noise are drawn given the gaps with it, and the weights are divided by the very
 potential that the noise implies, so the particles are properly weighted for the prior as it is.
 """
 
@@ -9,14 +9,15 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, special
+from scipy import special
 
+from pacjax import devices
 from pacjax.engines.contract import Run, Target
 from pacjax.engines.polytope import sampler
-from pacjax.engines.polytope.cavities import Cavities
-from pacjax.families.process.ep import Sites
+from pacjax.families.process import gaps, tiles
+from pacjax.families.process.ep import Cavities, Propagation, Sites
 from pacjax.families.process.latent import Latent
-from pacjax.families.process.matrices import cholesky, row_scales
+from pacjax.families.process.tiles import Triangle
 from pacjax.progress.bar import Tick
 
 _RESAMPLE_BELOW = 0.5
@@ -29,9 +30,10 @@ class Recipe(NamedTuple):
     price: float
     """Nats for an error, while sampling."""
     blur: float
-    """The noise added while sampling, in each score's standard deviations."""
+    """The noise added while sampling, in each gap's standard deviations."""
     sites: Sites
     order: np.ndarray
+    """In which the gaps are drawn. At a finite price, those of an input must follow each other."""
     cavities: Cavities | None = None
     """Of the fit that gave the sites. No run reads them."""
 
@@ -40,8 +42,19 @@ class Prepared(NamedTuple):
     recipe: Recipe
     latent: Latent
     proposal: sampler.Proposal
-    regression: np.ndarray | None
-    """With blur: the Cholesky factor of a particle's precision given the noisy scores."""
+    blurred: Triangle | None
+    """With blur: the factor of the noisy gaps' covariance, in the order of drawing."""
+
+
+class Population(NamedTuple):
+    """A run's particles, as independent groups of one size, so that one program serves any run."""
+
+    group_size: int
+    num_groups: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.group_size * self.num_groups
 
 
 class Outcome(NamedTuple):
@@ -57,49 +70,92 @@ class Outcome(NamedTuple):
     """Both before that reweighting."""
 
 
-def prepare(latent: Latent, recipe: Recipe) -> Prepared:
+class _Weighed(NamedTuple):
+    particles: np.ndarray
+    errors: np.ndarray
+    log_sampled: np.ndarray
+    """ln of the potential that the sampler drew them under."""
+
+
+def prepare(latent: Latent, recipe: Recipe, refine: bool = False) -> Prepared:
+    """``refine`` fits the sites' slopes once more, and puts them in the answer's recipe.
+
+    That gains about as much as another sweep of EP, and needs no factor but the proposal's own.
+    """
     problem = latent.blurred(recipe.blur)
-    proposal = sampler.propose(problem, recipe.sites, recipe.price, recipe.order)
-    if recipe.blur == 0:
-        return Prepared(recipe, latent, proposal, None)
-    factor, widths = latent.factor, np.sqrt(np.asarray(problem.noise))[:, None]
-    precision = np.eye(len(factor.pivots), order="F")
-    for rows, part in ((factor.pivots, factor.lower), (factor.dependents, factor.rest)):
-        scaled = part / widths[rows]
-        precision += scaled.T @ scaled
-    return Prepared(recipe, latent, proposal, cholesky(precision))
+    order = recipe.order
+    inputs = order // problem.per_input
+    continues = np.diff(inputs, prepend=-1) == 0
+    # Otherwise an input could pay twice, and the weights would be those of another potential.
+    assert recipe.price == math.inf or np.sum(~continues) == latent.cov.size
+    noise = np.asarray(problem.noise)[order]
+    prior = tiles.cholesky(latent.gap_covariance.take(order).lower_tiles(noise))
+    blurred = prior.copy() if recipe.blur else None
+    proposal = sampler.propose(
+        prior,
+        mean=problem.mean[order],
+        precisions=recipe.sites.precisions[order],
+        log_floors=-recipe.price * problem.costs[inputs],
+        continues=continues,
+    )
+    if refine:
+        fit = Propagation(problem, freedom=1.0)
+        fit.sites = recipe.sites
+        inverse = gaps.ImpliedInverse(proposal.factor.matrix, order, recipe.sites.precisions)
+        slopes = fit.settled(inverse, recipe.price).slopes
+        recipe = recipe._replace(sites=recipe.sites._replace(slopes=slopes))
+    slopes = recipe.sites.slopes
+    proposal = proposal.pushed(slopes[order], problem.times(slopes)[order])
+    return Prepared(recipe, latent, proposal, blurred)
 
 
-def _particles(
-    prepared: Prepared, noise: np.ndarray, rng: np.random.Generator
-) -> tuple[np.ndarray, ...]:
-    """Particles for the sampler's noise, their errors, and ln of the potential it sampled."""
-    latent, values = prepared.latent, prepared.proposal.values(noise)
-    factor, signs = latent.factor, latent.signs[:, None]
-    log_floors, gaps = -prepared.recipe.price * latent.costs[:, None], values - latent.mean[:, None]
-    if prepared.regression is None:
-        log_potential = np.where(signs * values > 0, 0, log_floors).sum(axis=0)
-        return factor.whiten(gaps[factor.pivots]), latent.errors(values), log_potential
-    # Matheron's rule, written in the particle's own space.
-    widths = prepared.recipe.blur * row_scales(latent.cov)[:, None]
-    pull = factor.transpose_times((gaps / widths + rng.normal(size=gaps.shape)) / widths)
-    pull += rng.normal(size=pull.shape)
-    particles = linalg.cho_solve((prepared.regression, True), pull, check_finite=False)
+def _particles(prepared: Prepared, noise: np.ndarray, rng: np.random.Generator) -> _Weighed:
+    """From the sampler's noise."""
+    latent = prepared.latent
+    recipe = prepared.recipe
+    places = np.argsort(recipe.order)
+    drawn = prepared.proposal.values(noise)[:, places]
+    by_input = len(drawn), latent.cov.size, -1
+    log_floors = -recipe.price * latent.costs
+    if prepared.blurred is None:
+        particles = latent.particles_given(drawn, rng)
+        log_sampled = np.where((drawn.reshape(by_input) > 0).all(axis=2), 0, log_floors).sum(axis=1)
+        return _Weighed(particles, latent.errors_given(drawn), log_sampled)
+    # Matheron's rule: draw from the prior, and correct by what its noisy gaps miss of the drawn.
+    widths = np.sqrt(latent.blurred(recipe.blur).noise)
+    particles = rng.normal(size=(len(drawn), latent.num_noise))
+    misses = drawn - latent.gaps(latent.scores(particles)) - widths * rng.normal(size=drawn.shape)
+    slopes = prepared.blurred.solve_twice(misses[:, recipe.order].T)[places]
+    particles += latent.pulled_back(slopes.T)
     scores = latent.scores(particles)
-    with np.errstate(divide="ignore"):
-        rises = np.log(-np.expm1(log_floors)) + special.log_ndtr(signs * scores / widths)
-    return particles, latent.errors(scores), np.logaddexp(log_floors, rises).sum(axis=0)
+    log_right = (
+        gaps.log_chances_positive(latent.gaps(scores) / widths).reshape(by_input).sum(axis=2)
+    )
+    log_sampled = gaps.log_weights(log_right, log_floors).sum(axis=1)
+    return _Weighed(particles, latent.errors(scores), log_sampled)
 
 
 def run(
-    prepared: Prepared, num_particles: int, num_kept: int, rng: np.random.Generator, tick: Tick
+    prepared: Prepared, population: Population, num_kept: int, rng: np.random.Generator, tick: Tick
 ) -> Outcome:
-    target, blur = prepared.recipe.target, prepared.recipe.blur
-    sample = sampler.draw(prepared.proposal, num_particles, rng, tick, _RESAMPLE_BELOW)
-    noise, log_weights, path, variance = sample
-    reweighted = target.kind == "tolerance set" or (blur > 0 and target.kind != "probit")
+    with devices.float64(prepared.proposal.device):
+        return _run(prepared, population, num_kept, rng, tick)
+
+
+def _run(
+    prepared: Prepared, population: Population, num_kept: int, rng: np.random.Generator, tick: Tick
+) -> Outcome:
+    target = prepared.recipe.target
+    groups = [
+        sampler.draw(prepared.proposal, population.group_size, rng, tick, _RESAMPLE_BELOW)
+        for _ in range(population.num_groups)
+    ]
+    noise, log_weights, path, variance = sampler.merged(groups)
+    del groups
+    is_blurred = prepared.recipe.blur > 0
+    reweighted = target.kind == "tolerance set" or (is_blurred and target.kind != "probit")
     if not reweighted:  # the weights are final, so only the kept particles need their scores
-        noise = noise[:, sampler.pick(log_weights, num_kept, rng)]
+        noise = noise[sampler.pick(log_weights, num_kept, rng)]
         log_weights = np.full(num_kept, path[-1] - math.log(num_kept))
     particles, errors, log_sampled = _particles(prepared, noise, rng)
     seen = float(special.softmax(log_weights) @ errors), float(errors.min())
@@ -112,11 +168,13 @@ def run(
     log_weights = np.where(alive, log_weights - np.where(alive, log_sampled, 0), -np.inf)
     log_mass, share = sampler.summarise(log_weights + log_potential)
     if reweighted:
-        variance += (1 / share - 1) / num_particles
+        variance += (1 / share - 1) / population.size
         kept = np.zeros(num_kept, int)
         if alive.any():
             kept = sampler.pick(log_weights + log_potential, num_kept, rng)
-        particles, errors, log_potential = particles[:, kept], errors[kept], log_potential[kept]
+        particles = particles[kept]
+        errors = errors[kept]
+        log_potential = log_potential[kept]
         log_weights = log_mass - math.log(num_kept) - log_potential
-    done = Run(particles.T.copy(), log_weights, log_potential, np.append(path, log_mass))
+    done = Run(particles, log_weights, log_potential, np.append(path, log_mass))
     return Outcome(done, errors, variance, share if alive.any() else 0.0, *seen)

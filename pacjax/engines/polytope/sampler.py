@@ -1,56 +1,87 @@
-"""Twisted sequential Monte Carlo for a Gaussian under constraints on its signs.
+"""Twisted sequential Monte Carlo for a Gaussian whose coordinates should be positive.
 
 Coordinates are drawn in order from the conditionals of q, the prior times Gaussian sites, each with
 its own site divided out and the exact step put in. The estimate is unbiased whatever the sites.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
-from scipy import linalg, special
-from scipy.linalg import lapack
 
+from pacjax import devices
 from pacjax.data.randomness import resample
-from pacjax.devices import spans
-from pacjax.families.process.ep import Signs, Sites
-from pacjax.families.process.matrices import cholesky, submatrix
+from pacjax.engines.polytope import steps
+from pacjax.engines.polytope.steps import Swarm, Terms
+from pacjax.families.process import tiles
+from pacjax.families.process.ep import Sites
+from pacjax.families.process.tiles import Triangle, zero_padded
 from pacjax.progress.bar import Tick
 
-# Coordinates that share one large matrix product, and that share one look at the weights.
-_BLOCK, _STRIDE = 256, 16
-# Rows of a tile in the large matrix products, which bounds their temporaries.
-_TILE = 512
-# Deviations past which a normal tail is taken in logs; and ln of a floor that counts as none, which
-# can only lower Ẑ.
-_DEEP, _NO_FLOOR = 30, -600
+# ln of a floor that counts as none, which can only lower Ẑ. Above it, no mass underflows.
+_NO_FLOOR = -600
 
 
 class Proposal(NamedTuple):
-    """q, in the order of drawing and with each coordinate turned so that positive is right."""
+    """q, in the order of drawing."""
 
-    order: np.ndarray
-    signs: np.ndarray
     centre: np.ndarray
-    factor: np.ndarray
-    """Lower triangular."""
+    factor: Triangle
     sites: Sites
     log_floors: np.ndarray
+    """ln of the weight of a negative value."""
+    continues: np.ndarray
+    """Whether a coordinate shares its input with the one before. An input pays one floor."""
     log_norm: float
     """ln of the prior's mean of the sites."""
+    device: Any
+    """That holds the factor. A run goes there, so that the factor is never copied."""
+
+    @property
+    def num_tiles(self) -> int:
+        return self.factor.matrix.count()
+
+    def pushed(self, slopes: np.ndarray, pull: np.ndarray) -> "Proposal":
+        """With slopes for sites that had none. ``pull`` is the prior's covariance times them."""
+        assert not self.sites.slopes.any()
+        return self._replace(
+            centre=self.centre + pull,
+            sites=self.sites._replace(slopes=slopes),
+            log_norm=self.log_norm - float(slopes @ pull) / 2,
+        )
 
     def values(self, noise: np.ndarray) -> np.ndarray:
-        """(coordinates, draws), in the problem's own order and signs."""
-        values = np.empty_like(noise)
-        for part in spans(len(noise), 2 * _TILE):
-            turned = self.centre[part, None] + self.factor[part, : part.stop] @ noise[: part.stop]
-            values[self.order[part]] = self.signs[part, None] * turned
-        return values
+        """(particles, coordinates), from noise of that shape."""
+        return self.centre + self.factor.matrix.times(noise.T).T
+
+    def terms(self) -> np.ndarray:
+        """(tiles, coordinates, the fields of `Terms`)."""
+        slopes, precisions = self.sites
+        widths = self.factor.diagonal
+        # q's conditional N(a, c²) over its site is N((a − slope·c²)/keep, c²/keep), up to a factor.
+        keeps = 1 - precisions * widths**2
+        z_slopes = 1 / (widths * np.sqrt(keeps))
+        terms = Terms(
+            z_start=(self.centre * keeps - slopes * widths**2) * z_slopes,
+            z_slope=z_slopes,
+            scale=1 / np.sqrt(keeps),
+            gain=widths * precisions / keeps,
+            shift=widths * slopes / keeps,
+            bend=precisions / keeps,
+            pull=slopes / keeps,
+            constant=((slopes * widths) ** 2 / keeps - np.log(keeps)) / 2,
+            floor=np.exp(np.where(self.log_floors < _NO_FLOOR, -math.inf, self.log_floors)),
+            continues=self.continues,
+        )
+        side = self.factor.matrix.tile_shape[0]
+        table = zero_padded(np.column_stack(terms), (self.num_tiles * side, len(terms)))
+        return table.reshape(self.num_tiles, side, len(terms))
 
 
 class Sample(NamedTuple):
     noise: np.ndarray
-    """(coordinates, particles)."""
+    """(particles, coordinates)."""
     log_weights: np.ndarray
     """Their exponentials sum to Ẑ."""
     path: np.ndarray
@@ -58,60 +89,24 @@ class Sample(NamedTuple):
     """Of ln Ẑ, as far as the weights show it."""
 
 
-def _reverse(matrix: np.ndarray) -> np.ndarray:
-    """Reverse both axes in place."""
-    flat = matrix.reshape(-1, order="F")
-    for part in spans(len(flat) // 2, _TILE**2):
-        mirror = flat[::-1][part]
-        flat[part], mirror[:] = mirror.copy(), flat[part].copy()
-    return matrix
+def propose(
+    prior: Triangle,
+    mean: np.ndarray,
+    precisions: np.ndarray,
+    log_floors: np.ndarray,
+    continues: np.ndarray,
+) -> Proposal:
+    """Factorise q, for sites with no slope yet.
 
-
-def propose(problem: Signs, sites: Sites, price: float, order: np.ndarray) -> Proposal:
-    """Factorise q. All in float64: an error here would bias ln Ẑ, and upward as soon as not.
-
-    With Σ = L Lᵀ and I + Lᵀ T L = Mᵀ M for lower triangular L and M, q's factor is L M⁻¹.
+    An error here would bias ln Ẑ, and upward as soon as not.
+    ``prior`` is the factor of the prior's covariance, and is overwritten.
     """
-    size, signs, pull = len(order), problem.signs[order], problem.times(sites.slopes)
-    factor = submatrix(problem.cov, order)
-    factor[np.diag_indices(size)] += np.broadcast_to(problem.noise, size)[order]
-    factor = cholesky(factor)
-    factor *= signs[:, None]
-    factor *= signs  # keeps the diagonal positive
-    inner = np.multiply(factor, np.sqrt(sites.precisions[order])[:, None], order="F")
-    inner = lapack.dlauum(inner, lower=1, overwrite_c=1)[0]
-    inner[np.diag_indices(size)] += 1
-    inner = _reverse(linalg.cholesky(_reverse(inner), overwrite_a=True, check_finite=False))
-    for rows in spans(size, _TILE):
-        for columns in reversed(list(spans(rows.stop, _TILE))):
-            done = slice(columns.stop, rows.stop)
-            left = factor[rows, columns] - factor[rows, done] @ inner[done, columns]
-            factor[rows, columns] = linalg.blas.dtrsm(
-                1.0, inner[columns, columns], left, side=1, lower=1
-            )
-    if not (sites.precisions[order] * np.diag(factor) ** 2 < 1 - 1e-9).all():
+    factor = tiles.narrowed(prior, precisions)
+    if not (precisions * factor.diagonal**2 < 1 - 1e-9).all():
         raise np.linalg.LinAlgError("A site is too sharp to be divided out in float64.")
-    turned = Sites(signs * sites.slopes[order], sites.precisions[order])
-    centre, log_floors = signs * (problem.mean + pull)[order], -price * problem.costs[order]
-    log_norm = float(-sites.slopes @ pull / 2 - np.log(np.diag(inner)).sum())
-    return Proposal(order, signs, centre, factor, turned, log_floors, log_norm)
-
-
-def _step(z: np.ndarray, log_floor: float, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A standard normal reweighted by the floor below −z: a draw of it, and ln of its mass."""
-    if log_floor == -math.inf:
-        if z.min() > -_DEEP:
-            mass = special.ndtr(z)
-            return -special.ndtri(uniform * mass), np.log(mass)
-        log_mass = special.log_ndtr(z)
-        return -special.ndtri_exp(np.log(uniform) + log_mass), log_mass
-    # A floor is above `_NO_FLOOR`, so no mass here underflows.
-    floor, tail = math.exp(log_floor), special.ndtr(-np.abs(z))
-    above, below = np.where(z > 0, 1 - tail, tail), np.where(z > 0, tail, 1 - tail)
-    mass = above + floor * below
-    right = uniform * mass < above
-    quantile = special.ndtri(np.where(right, uniform * mass, (1 - uniform) * mass / floor))
-    return np.where(right, -quantile, quantile), np.log(mass)
+    log_norm = float(np.log(factor.diagonal / prior.diagonal).sum())
+    sites = Sites(np.zeros(len(mean)), precisions)
+    return Proposal(mean, factor, sites, log_floors, continues, log_norm, devices.float64_device())
 
 
 def pick(log_weights: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
@@ -131,50 +126,47 @@ def draw(
     proposal: Proposal, num_particles: int, rng: np.random.Generator, tick: Tick, below: float
 ) -> Sample:
     """It resamples when the share of effective particles falls ``below`` that."""
-    size, (slopes, precisions) = len(proposal.order), proposal.sites
-    log_floors = np.where(proposal.log_floors < _NO_FLOOR, -math.inf, proposal.log_floors)
-    # q's conditional N(a, c²) over the site is N((a − slope·c²)/keep, c²/keep), times a constant.
-    widths = np.diag(proposal.factor)
-    keeps = 1 - precisions * widths**2
-    roots = np.sqrt(keeps)
-    z_slopes = 1 / (widths * roots)
-    z_starts = (proposal.centre * keeps - slopes * widths**2) * z_slopes
-    bends, pulls = precisions / keeps, slopes / keeps
-    gains, shifts = widths * bends, widths * pulls
-    constants = ((slopes * widths) ** 2 / keeps - np.log(keeps)) / 2
-
-    noise = np.empty((size, num_particles))
+    factor = proposal.factor.matrix
+    key_data = rng.integers(2**32, size=2, dtype=np.uint32)
     log_weights = np.full(num_particles, proposal.log_norm - math.log(num_particles))
-    path, variance = [], 0.0
-    for block in spans(size, _BLOCK):
-        ahead = proposal.factor[block, : block.start] @ noise[: block.start]
-        for part in spans(block.stop - block.start, _STRIDE):
-            start, stop = block.start + part.start, block.start + part.stop
-            log_mass, share = summarise(log_weights)
-            if share < below:
-                parents = pick(log_weights, num_particles, rng)
-                noise[:start], ahead = noise[:start].take(parents, 1), ahead.take(parents, 1)
-                log_weights = np.full(num_particles, log_mass - math.log(num_particles))
-                variance += (1 / share - 1) / num_particles
-            recent = slice(block.start, start)
-            means = ahead[part] + proposal.factor[start:stop, recent] @ noise[recent]
-            corner = np.ascontiguousarray(proposal.factor[start:stop, start:stop])
-            uniforms = np.maximum(rng.random(means.shape), 2.0**-54)
-            for j, i in enumerate(range(start, stop)):
-                a, drawn = means[j], noise[start:i]
-                a += corner[j, :j] @ drawn
-                normal, log_step = _step(z_starts[i] + z_slopes[i] * a, log_floors[i], uniforms[j])
-                noise[i] = normal / roots[i] + (gains[i] * a - shifts[i])
-                log_weights += log_step
-            here = slice(start, stop)
-            log_weights += bends[here] @ means**2 / 2 - pulls[here] @ means + constants[here].sum()
-            path.append(summarise(log_weights)[0])
-        tick()
+    swarm = Swarm(log_weights, np.zeros(num_particles, bool), np.zeros(()))
+    drawn: list[jax.Array] = []
+    # Resampling moves no earlier tile's noise. Each particle keeps its ancestor there instead.
+    ancestors = np.zeros((0, num_particles), int)
+    path = []
+    with devices.float64(proposal.device):
+        for i, (part, terms) in enumerate(zip(factor.spans(0), proposal.terms(), strict=True)):
+            ahead = tiles.zeros(num_particles, factor.tile_shape[0])
+            for j, noise in enumerate(drawn):
+                ahead = steps.plus_pull(ahead, noise, ancestors[j], factor.tiles[i, j])
+            count = part.stop - part.start
+            stretch = steps.through_tile(
+                factor.tiles[i, i], ahead, terms, count, swarm, key_data, i, below
+            )
+            swarm = stretch.swarm
+            drawn.append(stretch.noise)
+            parents = np.asarray(stretch.parents)
+            ancestors = np.vstack([ancestors[:, parents], np.arange(num_particles)])
+            path.append(np.asarray(stretch.path)[: math.ceil(count / steps.STRIDE)])
+            tick()
+    log_weights = np.asarray(swarm.log_weights)
     if not np.isfinite(log_weights).all():
         raise FloatingPointError("The sampler made a non-finite weight: a fault in pacjax.")
-    variance += (1 / summarise(log_weights)[1] - 1) / num_particles
-    return Sample(noise, log_weights, np.array(path), variance)
+    whole = np.empty((num_particles, factor.shape[0]))
+    for part, noise, own in zip(factor.spans(0), drawn, ancestors, strict=True):
+        whole[:, part] = np.asarray(noise)[own, : part.stop - part.start]
+    variance = float(swarm.variance) + (1 / summarise(log_weights)[1] - 1) / num_particles
+    return Sample(whole, log_weights, np.concatenate(path), variance)
 
 
-def num_ticks(proposal: Proposal) -> int:
-    return math.ceil(len(proposal.order) / _BLOCK)
+def merged(samples: list[Sample]) -> Sample:
+    """Independent samples of one size, as one."""
+    if len(samples) == 1:
+        return samples[0]
+    log_count = math.log(len(samples))
+    return Sample(
+        noise=np.vstack([sample.noise for sample in samples]),
+        log_weights=np.concatenate([sample.log_weights for sample in samples]) - log_count,
+        path=np.logaddexp.reduce([sample.path for sample in samples]) - log_count,
+        variance=sum(sample.variance for sample in samples) / len(samples) ** 2,
+    )

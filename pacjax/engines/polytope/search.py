@@ -12,39 +12,85 @@ from scipy import optimize, special
 from pacjax.bounds.events import Events, best_temperature
 from pacjax.data.randomness import PILOT, generator
 from pacjax.engines.contract import Glimpse, Goal, Target
-from pacjax.engines.polytope.cavities import Cavities
-from pacjax.engines.polytope.reweighting import Prepared, Recipe, prepare, run
-from pacjax.families.process.ep import Propagation, Sites, tilt
+from pacjax.engines.polytope.cavities import log_chance_positive, usable
+from pacjax.engines.polytope.reweighting import Population, Prepared, Recipe, prepare, run
+from pacjax.families.process.ep import Cavities, Propagation, Sites, tilt
+from pacjax.families.process.gaps import log_weights
 from pacjax.families.process.latent import Latent
 from pacjax.progress.bar import Tick
 
-_MAX_SWEEPS, _MAX_ATTEMPTS, _FEWEST_AIMED = 30, 4, 0.1
-_NUM_RUNS, _NUM_PARTICLES, NUM_KEPT = 4, 256, 64
-# Up to these many rows, trials cost next to nothing, and are cheap enough to repeat.
-_TINY, _SMALL = 500, 2000
-# A sweep costs the cube of the rows, so past this many EP settles for rougher sites.
+NUM_KEPT = 64
+"""The draws that a run hands back."""
+_MAX_SWEEPS = 30
+# Toward a tolerance set: the most fits, and the fewest errors that one aims at.
+_MAX_ATTEMPTS = 4
+_FEWEST_AIMED = 0.1
+# The runs of a trial on few gaps.
+_NUM_RUNS = 4
+# A group has one particle for this many gaps, so that the runs cost a share of the factorisations.
+_GAPS_PER_PARTICLE = 16
+_GROUP_SIZES = (512, 2048)
+# Up to this many gaps, trials cost next to nothing.
+_TINY = 500
+# Up to this many, they are cheap enough to repeat.
+_SMALL = 2000
+# A sweep costs the cube of the gaps, so past this many EP settles for rougher sites.
 _LARGE = 1500
-# EP has settled when ln Z moves by under the first and its sites by under the second, or when the
-# sites move by under the third; and a price, when its logarithm would move by under the fourth.
-_STEADY_MASS, _STEADY_SITES, _STILL_SITES, _STEADY_PRICE = 0.1, 0.025, 0.003, 0.03
+# EP has settled when ln Z moves by under this,
+_STEADY_MASS = 0.1
+# and its sites by under this;
+_STEADY_SITES = 0.025
+# or else when the sites move by under this.
+_STILL_SITES = 0.003
+# A price has settled when its logarithm would move by under this.
+_STEADY_PRICE = 0.03
 # The share of its way that ln price goes in a sweep, and also the most that it goes.
 _PRICE_STEP = 0.7
-_PRICES, _SOFT_PRICE, _FLIP_PRICES = (1e-3, 30.0), 2.0, np.geomspace(0.5, 8, 9)
+_PRICES = (1e-3, 30.0)
+# The price at which the search for a soft target starts.
+_SOFT_PRICE = 2.0
+# The prices at which the version space's fit is asked what a soft target would give.
+_FLIP_PRICES = np.geomspace(0.5, 8, 9)
 # Under this `Latent.freedom`, a covariance is sampled as a singular one.
 _SINGULAR = 1e-5
 # Noise to sample a singular covariance with. More mixes better; less is nearer the target.
 _BLURS = (1e-1, 2e-2, 4e-3, 8e-4, 1.5e-4, 3e-5)
-# For a few dependent rows among free ones: a share of a free row's deviation, and the least blur.
-_SLIGHT_BLUR, _LEAST_BLUR = 1e-3, 1e-5
-# EP's tails are thinner than the target's, which matters when rows move as one. These shares of
-# its precisions are kept: for a singular covariance, and in further trials of a regular one.
-_SINGULAR_SHARE, _WIDER_SHARES = 0.75, (0.5, 0.25)
-# Heavy tails hide from a trial, so the narrowest must win by this factor or be nearly exact.
-_CLEARLY, _NEARLY_EXACT = 5, 0.01
+# For a few dependent rows among free ones, the blur is this share of a free row's deviation.
+_SLIGHT_BLUR = 1e-3
+_LEAST_BLUR = 1e-5
+# EP's tails are thinner than the target's, which matters when rows move as one. So a singular
+# covariance keeps only this share of its precisions,
+_SINGULAR_SHARE = 0.75
+# and a regular one is also tried with these.
+_WIDER_SHARES = (0.5, 0.25)
+# Heavy tails hide from a trial, so the narrowest must win by this factor,
+_CLEARLY = 5
+# or have no more than this variance.
+_NEARLY_EXACT = 0.01
 # A last reweighting that leaves this share of the particles is good enough.
 _ENOUGH = 0.15
-# The share of the bound that less blur must gain; and the factor by which EP's bound may be off.
-_WORTHWHILE, _EP_SLACK = 0.01, 1.1
+# The share of the bound that less blur must gain.
+_WORTHWHILE = 0.01
+# The factor by which EP's bound may be off.
+_EP_SLACK = 1.1
+
+
+def group_size(num_gaps: int) -> int:
+    """The particles that a trial, or a run at effort 1, resamples together."""
+    wanted = np.clip(num_gaps / _GAPS_PER_PARTICLE, *_GROUP_SIZES)
+    return 1 << round(math.log2(wanted))
+
+
+class Fit(NamedTuple):
+    """What is kept of expectation propagation, whose matrix is too large to hold on to."""
+
+    sites: Sites
+    z: np.ndarray
+    """Each gap's mean without its own site, in standard deviations."""
+    cavities: Cavities
+    log_mass: float
+    price: float
+    blur: float
 
 
 class Trial(NamedTuple):
@@ -64,8 +110,7 @@ class Trials:
         self.regular = self.freedom >= _SINGULAR
         self.fewest_errors, self.glimpse, self._num_trials = math.inf, Glimpse(), 0
         self._last: Prepared | None = None
-        weights = np.concatenate([latent.num_positive, latent.num_negative])
-        self._least_cost = min(weights[weights > 0].min(), 1.0)
+        self._least_cost = min(latent.counts[latent.counts > 0].min(), 1.0)
 
     def find(self, goal: Goal) -> Trial | None:
         """None if the goal was missed."""
@@ -78,11 +123,11 @@ class Trials:
             self.glimpse = Glimpse(self._soft.bound, self._soft.mean_errors / self.num_rows)
         return self._toward_set(goal.limit, goal.patience)
 
-    def prepared(self, recipe: Recipe) -> Prepared:
+    def prepared(self, recipe: Recipe, refine: bool = False) -> Prepared:
         """Only the latest is kept, since each holds a matrix as large as the covariance."""
         if self._last is None or self._last.recipe is not recipe:
             self._last = None
-            self._last = prepare(self.latent, recipe)
+            self._last = prepare(self.latent, recipe, refine)
         return self._last
 
     def _blurs(self) -> Iterator[float]:
@@ -95,11 +140,11 @@ class Trials:
 
     def _errors(self, fit: Propagation, price: float) -> float:
         """EP's mean count of avoidable errors."""
-        return float(fit.problem.costs @ tilt(fit.z, -price * fit.problem.costs).below)
+        return float(fit.gaps.costs @ tilt(fit.z, -price * fit.gaps.costs).wrong)
 
     def _fit(
         self, blur: float, price: float, wanted: Callable[[Propagation, float], float] | None
-    ) -> tuple[Propagation, float]:
+    ) -> Fit:
         """EP, moving the price toward the ``wanted`` one between sweeps."""
         self._last = None
         fit = Propagation(self.latent.blurred(blur), self.freedom + blur**2)
@@ -115,16 +160,26 @@ class Trials:
                 price *= math.exp(_PRICE_STEP * np.clip(step, -1, 1))
             elif steady or fit.change < _STEADY_PRICE * (slack**2 - 1):
                 break
-        return fit, price
+        return Fit(fit.sites, fit.z, fit.finish(), fit.log_mass, price, blur)
 
-    def _try(self, target: Target, fit: Propagation, price: float, blur: float) -> Trial:
+    def _order(self, fit: Fit) -> np.ndarray:
+        """Gaps that the others would get wrong go first, while the particles can still adapt."""
+        if fit.price == math.inf:
+            return np.argsort(fit.z, kind="stable")
+        z = fit.z.reshape(self.latent.cov.size, -1)
+        places = np.arange(z.size).reshape(z.shape)
+        within_inputs = np.take_along_axis(places, np.argsort(z, axis=1, kind="stable"), axis=1)
+        return within_inputs[np.argsort(z.min(axis=1), kind="stable")].ravel()
+
+    def _try(self, target: Target, fit: Fit) -> Trial:
         slopes, precisions = fit.sites
         sites = Sites(slopes, precisions * (1 if self.regular else _SINGULAR_SHARE))
-        # Rows that the others would get wrong go first, while the particles can still adapt.
-        order = np.argsort(fit.z, kind="stable")
-        trial = self._measure(Recipe(target, price, blur, sites, order, Cavities.of(fit)))
+        recipe = Recipe(target, fit.price, fit.blur, sites, self._order(fit), fit.cavities)
+        if self.regular and len(slopes) > _LARGE:  # its sweeps were cut short
+            recipe = self.prepared(recipe, refine=True).recipe
+        trial = self._measure(recipe)
         doubtful = len(slopes) <= _TINY or (len(slopes) <= _SMALL and trial.variance > 1)
-        if blur == 0 and price == math.inf and doubtful:
+        if fit.blur == 0 and fit.price == math.inf and doubtful:
             allowed = max(_CLEARLY * trial.variance, float(trial.variance > _NEARLY_EXACT))
             for share in _WIDER_SHARES if len(slopes) <= _TINY else _WIDER_SHARES[:1]:
                 wider = Sites(slopes * share**0.5, precisions * share)
@@ -138,7 +193,8 @@ class Trials:
         prepared, rng = self.prepared(recipe), generator(self.seed, PILOT, self._num_trials)
         self._num_trials += 1
         num_runs = _NUM_RUNS if len(recipe.order) <= _SMALL else 1
-        found = [run(prepared, _NUM_PARTICLES, NUM_KEPT, rng, self.tick) for _ in range(num_runs)]
+        population = Population(group_size(len(recipe.order)))
+        found = [run(prepared, population, NUM_KEPT, rng, self.tick) for _ in range(num_runs)]
         self.fewest_errors = min(self.fewest_errors, *(o.fewest_errors for o in found))
         variance, share, errors = np.mean([(o.variance, o.share, o.mean_errors) for o in found], 0)
         log_masses = np.array([o.run.path[-1] for o in found])
@@ -150,7 +206,7 @@ class Trials:
         kl = log_potential - special.logsumexp(log_masses) + math.log(num_runs)
         hard = recipe.target.kind == "version space"
         bound = self.events.hard_bound(kl) if hard else self.events.soft_bound(loss, kl)
-        return Trial(recipe, bound, larger * _NUM_PARTICLES, share, errors)
+        return Trial(recipe, bound, larger * population.size, share, errors)
 
     @functools.cached_property
     def _soft(self) -> Trial | None:
@@ -163,9 +219,10 @@ class Trials:
         best, price = None, _SOFT_PRICE
         for blur in self._blurs():
             with contextlib.suppress(np.linalg.LinAlgError):  # the next blur may do
-                fit, price = self._fit(blur, price, wanted)
+                fit = self._fit(blur, price, wanted)
+                price = fit.price
                 target = Target("probit", blur) if blur else Target("gibbs", price)
-                trial = self._try(target, fit, price, blur)
+                trial = self._try(target, fit)
                 if blur > 0 and len(fit.z) <= _SMALL:
                     sharp = self._measure(trial.recipe._replace(target=Target("gibbs", price)))
                     trial = sharp if sharp.share >= _ENOUGH / 3 else trial
@@ -183,25 +240,27 @@ class Trials:
                 if limit >= self._least_cost:
                     trials.append(self._within(limit, blur))
                 else:
-                    fit, _ = self._fit(blur, math.inf, None)
+                    fit = self._fit(blur, math.inf, None)
                     most = _EP_SLACK * patience * self.glimpse.bound
                     if self.regular and patience < math.inf:
                         self.glimpse = self._one_flip(fit)
                     elif self.events.hard_bound(-fit.log_mass) > most:
                         break  # less blur would leave less mass still
-                    trials.append(self._try(Target.within(limit), fit, math.inf, blur))
+                    trials.append(self._try(Target.within(limit), fit))
                 if blur == 0 or trials[-1].share >= _ENOUGH:
                     break
         reached = [trial for trial in trials if trial.bound < math.inf]
         return min(reached, key=lambda trial: trial.variance, default=None)
 
-    def _one_flip(self, fit: Propagation) -> Glimpse:
+    def _one_flip(self, fit: Fit) -> Glimpse:
         """The best Gibbs bound, if rows could be given up one at a time without interacting."""
+        costs = self.latent.costs
+        log_right = log_chance_positive(fit.cavities.means, usable(fit.cavities))
         found = []
         for price in _FLIP_PRICES:
-            soft = tilt(fit.z, -price * fit.problem.costs)
-            gained = np.sum(soft.log_mass - tilt(fit.z, -math.inf * fit.problem.costs).log_mass)
-            errors = float(fit.problem.costs @ soft.below)
+            gains = log_weights(log_right, -price * costs) - log_right
+            gained = gains.sum()
+            errors = float(costs @ np.maximum(-np.expm1(-gains), 0))
             bound = self.events.soft_bound(errors, -fit.log_mass - gained - price * errors)
             found.append(Glimpse(bound, errors / self.num_rows))
         return min(found)
@@ -220,8 +279,9 @@ class Trials:
 
         trials = []
         for _ in range(_MAX_ATTEMPTS):
-            fit, price = self._fit(blur, price, wanted)
-            trials.append(self._try(Target.within(limit), fit, price, blur))
+            fit = self._fit(blur, price, wanted)
+            price = fit.price
+            trials.append(self._try(Target.within(limit), fit))
             gap = limit - trials[-1].mean_errors
             if trials[-1].share >= _ENOUGH or abs(gap) < 0.5 * math.sqrt(limit):
                 break

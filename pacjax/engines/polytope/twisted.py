@@ -1,6 +1,5 @@
 """Twisted sequential Monte Carlo for Gaussian processes; see docs/gaussian-processes.md."""
 
-import contextlib
 import functools
 import math
 from typing import Any
@@ -8,38 +7,50 @@ from typing import Any
 import numpy as np
 
 from pacjax import devices
-from pacjax.engines.contract import Candidate, Engine, Forecast, Goal, LeftOut, Plan, Problem
-from pacjax.engines.polytope import sampler
-from pacjax.engines.polytope.cavities import Cavities, left_out
-from pacjax.engines.polytope.reweighting import Recipe, run
-from pacjax.engines.polytope.search import NUM_KEPT, Trial, Trials
-from pacjax.families.process.ep import Propagation, Signs
+from pacjax.data.randomness import Key
+from pacjax.engines.contract import Candidate, Engine, Forecast, Goal, LeftOut, Plan, Problem, Run
+from pacjax.engines.polytope.cavities import left_out
+from pacjax.engines.polytope.reweighting import Population, Recipe, run
+from pacjax.engines.polytope.search import NUM_KEPT, Trial, Trials, group_size
+from pacjax.families.process import tiles
+from pacjax.families.process.ep import Propagation
 from pacjax.families.process.family import ProcessFamily
 from pacjax.families.process.latent import Latent
-from pacjax.families.process.matrices import submatrix
+from pacjax.families.process.memory import has_room
+from pacjax.progress.bar import Tick
 from pacjax.progress.clock import timed
 
-# Up to that many rows runs cost next to nothing, and more of them steady the standard error.
-_NUM_RUNS, _NUM_CHEAP_RUNS, _FEW_ROWS = 8, 24, 100
-# At effort 1: the standard error to aim for, and a run's most particles times coordinates.
-_WANTED_ERROR, _MAX_DRAWS = 0.02, 8e5
-# A run's particles: the fewest at any effort; and at effort 1 the fewest, as many as are always
-# taken if `_MAX_DRAWS` allows, and the most.
-_LEAST, _FEW, _USUAL, _MOST = 4, 128, 512, 2**15
-# A run holds all its draws; more effort than that goes into more runs.
+_NUM_RUNS = 8
+# Up to this many gaps runs cost next to nothing, and more of them steady the standard error.
+_FEW_GAPS = 100
+_NUM_CHEAP_RUNS = 24
+# The standard error to aim for at effort 1.
+_WANTED_ERROR = 0.02
+# For that, a run has more than one group only within this many particles times gaps,
+_MAX_DRAWS = 8e5
+# and this many particles.
+_MOST_PARTICLES = 2**15
+_FEWEST_PARTICLES = 4
+# A run holds all its draws. More effort than for this many values goes into more runs.
 _MAX_HELD = 2e7
-# Variances of a run's ln Ẑ: past the first another engine may do better; the second gets a warning.
-_DOUBTFUL, _POOR = 1, 4
-# Up to this many rows times rank, another pilot costs little. Up to this rank, it is sure to win.
-_MAX_DOUBTED, _MAX_THIN_RANK = 1e5, 5
-# Past this many rows, BLAS's own threads pay.
-_MAX_ONE_THREAD = 1500
-# The work in products of two covariances, at least and at most; and the size of one that is timed.
-_FEWEST_PRODUCTS, _AMPLE_PRODUCTS, _TIMED_SIZE = 5, 20, 768
-# For the forecast: the runs' seconds for each row.
-_SECONDS_BY_ROW = 4e-3
-# And the factorisations', for the cube of the rows.
-_SECONDS_BY_CUBE = 8e-11
+# Past this variance of a run's ln Ẑ, another engine may do better.
+_DOUBTFUL = 1
+# Past this one, the result gets a warning.
+_POOR = 4
+# Up to this many rows times coordinates, another engine's pilot costs little.
+_MAX_DOUBTED = 1e5
+# Up to this rank, it is sure to win.
+_MAX_THIN_RANK = 5
+# Up to this many gaps, the work is too short to be worth timing beforehand.
+_MAX_UNTIMED = 1500
+# The multiply-adds of an analysis, over the cube of the gaps: at least, as a rule, and at most.
+_FEWEST_CUBES = 1.5
+_USUAL_CUBES = 2.5
+_AMPLE_CUBES = 8
+# For the forecast: the runs' seconds for each gap.
+_SECONDS_BY_GAP = 1e-3
+# And the seconds that compiling takes.
+_COMPILING = 2.0
 # A fit for left-out copies: its most sweeps,
 _MOST_SWEEPS = 30
 # the change of its sites at which it has settled,
@@ -52,13 +63,19 @@ _TOO_SINGULAR = (
 )
 
 
-def _size_up(size: int, variance: float, effort: float) -> tuple[int, int]:
-    """Particles and runs. They follow from sizes and the pilot, never from a clock."""
-    wanted = min(variance / (_NUM_RUNS * _WANTED_ERROR**2), _MAX_DRAWS / size, _MOST)
-    total = effort * max(wanted, min(_USUAL, _MAX_DRAWS / size), _FEW)
-    num_particles = max(min(total, _MAX_HELD / size), _LEAST)
-    num_runs = _NUM_CHEAP_RUNS if size <= _FEW_ROWS else _NUM_RUNS
-    return math.ceil(num_particles), max(num_runs, round(_NUM_RUNS * total / num_particles))
+def _size_up(num_gaps: int, variance: float, effort: float) -> tuple[Population, int]:
+    """A run's particles, and the runs. They follow from sizes and the pilot, never from a clock.
+
+    The size of a group does not depend on the pilot, so other data compile nothing new.
+    """
+    usual = group_size(num_gaps)
+    wanted = min(variance / (_NUM_RUNS * _WANTED_ERROR**2), _MAX_DRAWS / num_gaps, _MOST_PARTICLES)
+    total = effort * max(wanted, usual)
+    most = max(_MAX_HELD / num_gaps, usual)
+    size = 1 << round(math.log2(max(min(effort * usual, most), _FEWEST_PARTICLES)))
+    population = Population(size, max(round(min(total, most) / size), 1))
+    num_runs = _NUM_CHEAP_RUNS if num_gaps <= _FEW_GAPS else _NUM_RUNS
+    return population, max(num_runs, round(_NUM_RUNS * total / most))
 
 
 def _left_out(problem: Problem, latent: Latent, recipe: Recipe, _: float) -> LeftOut:
@@ -67,22 +84,22 @@ def _left_out(problem: Problem, latent: Latent, recipe: Recipe, _: float) -> Lef
     firsts = np.unique(groups, return_index=True)[1]
     kept = latent.places[firsts]
     if np.array_equal(kept[groups], latent.places):
-        return left_out(problem, recipe.cavities, latent.places, recipe.price)
+        return left_out(problem, recipe.cavities, latent.labels, latent.places, recipe.price)
     # Copies with scores of their own would vouch for each other, so one stands for each group.
-    whole = latent.blurred(recipe.blur)
-    signs = Signs(
-        cov=submatrix(whole.cov, kept),
-        mean=whole.mean[kept],
-        signs=2.0 * problem.rows.index[firsts] - 1,
-        costs=problem.group_weights[firsts],
-        noise=np.asarray(whole.noise)[kept] + _LEAST_NOISE * np.diag(whole.cov)[kept],
-    )
-    fit = Propagation(signs, latent.freedom() + recipe.blur**2 + _LEAST_NOISE)
+    labels = problem.rows.index[firsts]
+    blur = math.sqrt(recipe.blur**2 + _LEAST_NOISE)
+    gaps = latent.gaps_of(kept, labels, problem.group_weights[firsts], blur)
+    fit = Propagation(gaps, latent.freedom() + blur**2)
     for _ in range(_MOST_SWEEPS):
         fit.sweep(recipe.price)
         if fit.change < _SETTLED:
             break
-    return left_out(problem, Cavities.of(fit), groups, recipe.price)
+    return left_out(problem, fit.finish(), labels, groups, recipe.price)
+
+
+def _gaps_per_row(problem: Problem) -> int:
+    family: Any = problem.family
+    return max(family.num_scores - 1, 1)
 
 
 class Twisted(Engine):
@@ -94,13 +111,15 @@ class Twisted(Engine):
 
     @staticmethod
     def seconds(problem: Problem) -> float | None:
-        """It runs on the host, whatever the device."""
-        if isinstance(problem.family, ProcessFamily) and problem.family.num_scores > 1:
-            return math.inf
+        num_rows = len(problem.rows.x)
+        per_row = _gaps_per_row(problem)
         if problem.options.loss is not None:
-            return None
-        size = len(problem.rows.x)
-        return _SECONDS_BY_ROW * size + _SECONDS_BY_CUBE * size**3
+            return None if per_row == 1 else math.inf
+        if not has_room(num_rows, per_row):
+            return math.inf
+        num_gaps = num_rows * per_row
+        factorising = _USUAL_CUBES * num_gaps**3 / devices.float64_capacity().float64_rate
+        return _COMPILING + _SECONDS_BY_GAP * num_gaps + factorising
 
     @functools.cached_property
     def _trials(self) -> Trials:
@@ -109,34 +128,33 @@ class Twisted(Engine):
         latent = latent.weighted(self.problem.rows.index, self.problem.weights)
         return Trials(latent, self.events, self.problem.options.seed, self.tick)
 
-    def _threads(self) -> contextlib.AbstractContextManager[None]:
-        small = len(self._trials.latent.mean) <= _MAX_ONE_THREAD
-        return devices.one_blas_thread() if small else contextlib.nullcontext()
-
     def _check_time(self) -> None:
-        """Before the first factorisation, which nothing can interrupt."""
-        clock, size = self.problem.options.clock, len(self.problem.rows.x)
-        if clock.is_set and size > _MAX_ONE_THREAD and "_trials" not in vars(self):
-            square = np.ones((_TIMED_SIZE, _TIMED_SIZE))
-            seconds = timed(lambda: square @ square.copy())
-            products = seconds * (size / _TIMED_SIZE) ** 3
-            clock.need(_FEWEST_PRODUCTS * products, _AMPLE_PRODUCTS * products)
+        """Before the first factorisation, so that a hopeless budget is refused early."""
+        clock = self.problem.options.clock
+        num_gaps = len(self.problem.rows.x) * _gaps_per_row(self.problem)
+        if clock.is_set and num_gaps > _MAX_UNTIMED and "_trials" not in vars(self):
+            side = tiles.side_for(num_gaps)
+            square = tiles.Tiles.of(np.ones((2 * side, 2 * side)), (side, side))
+            cube = timed(lambda: square.product(square).to_host()) * (num_gaps / (2 * side)) ** 3
+            clock.need(_FEWEST_CUBES * cube, _AMPLE_CUBES * cube)
 
+    @devices.one_blas_thread()
     def pilot(self, goal: Goal) -> Candidate | None:
         if self.problem.options.loss is not None or not self.supports(self.problem):
             return None
         self._check_time()
-        trials, latent = self._trials, self._trials.latent
-        size, rank = len(latent.mean), len(latent.factor.pivots)
-        with self._threads():
-            trial = devices.agree(trials.find(goal))
+        trials = self._trials
+        latent = trials.latent
+        size = latent.num_gaps
+        rank = latent.num_noise
+        trial = devices.agree(trials.find(goal))
         if trial is None:
             doubtful = goal.limit is None or goal.limit >= latent.num_unavoidable
         else:
             thin = goal.limit == 0 and 0 < rank <= min(size / 3, _MAX_THIN_RANK)
-            doubtful = (
-                thin or not trial.variance / _size_up(size, trial.variance, 1)[0] <= _DOUBTFUL
-            )
+            thin = thin and latent.num_scores == 1
+            num_particles = _size_up(size, trial.variance, 1)[0].size
+            doubtful = thin or not trial.variance / num_particles <= _DOUBTFUL
         doubtful = doubtful and len(latent.places) * rank <= _MAX_DOUBTED
         bound, fewest = trial.bound if trial else math.inf, trials.fewest_errors
         forecast = Forecast(bound, trials.glimpse, fewest, trials.regular, doubtful)
@@ -144,17 +162,22 @@ class Twisted(Engine):
         advice = _TOO_SINGULAR if lost else "A prior with noise= may also fit."
         return Candidate(forecast, lambda: self._freeze(trial), advice)
 
+    @devices.one_blas_thread()
     def _freeze(self, trial: Trial | None) -> Plan:
         assert trial is not None, "a goal that was missed is never frozen"
-        with self._threads():
-            prepared = self._trials.prepared(trial.recipe)
+        prepared = self._trials.prepared(trial.recipe)
         effort = self.problem.options.effort
-        size, num_runs = _size_up(len(trial.recipe.order), trial.variance, effort)
+        population, num_runs = _size_up(len(trial.recipe.order), trial.variance, effort)
+
+        def one_run(key: Key, tick: Tick) -> Run:
+            return run(prepared, population, NUM_KEPT, np.random.default_rng(key), tick).run
+
+        is_poor = trial.variance / population.size > _POOR
         return Plan(
             trial.recipe.target,
-            lambda key, tick: run(prepared, size, NUM_KEPT, np.random.default_rng(key), tick).run,
+            one_run,
             num_runs,
-            sampler.num_ticks(prepared.proposal),
-            lacks="particles for this covariance" if trial.variance / size > _POOR else "",
+            population.num_groups * prepared.proposal.num_tiles,
+            lacks="particles for this covariance" if is_poor else "",
             left_out=functools.partial(_left_out, self.problem, prepared.latent, trial.recipe),
         )

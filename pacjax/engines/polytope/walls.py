@@ -11,9 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import linalg
 
+from pacjax import devices
 from pacjax.devices import spans
 from pacjax.engines.polytope import sampler
-from pacjax.families.process.ep import Propagation, Signs, Sites
+from pacjax.families.process import tiles
+from pacjax.families.process.ep import Propagation, Sites
+from pacjax.families.process.gaps import Gaps, LowRank
+from pacjax.families.process.tiles import Tiles, Triangle
 from pacjax.progress.bar import untracked
 
 _MAX_SWEEPS = 150
@@ -27,6 +31,8 @@ _MAX_SHARE = 0.999
 _FAR = 12
 # Walls that are checked at once.
 _BLOCK = 512
+BATCH = 2048
+"""The draws that are made at once."""
 
 
 class Walls(NamedTuple):
@@ -38,9 +44,8 @@ class Walls(NamedTuple):
     def fit(self, noise: Any = 0.0, start: Sites | None = None) -> Sites | None:
         """EP's sites, with ``noise`` a variance that blurs each wall; None if they run away."""
         ones = np.ones(len(self.offsets))
-        fit = Propagation(
-            Signs(None, self.offsets, ones, ones, noise, self.normals), len(ones), False
-        )
+        gaps = Gaps(LowRank.of(self.normals), self.offsets, ones, noise)
+        fit = Propagation(gaps, len(ones), refine=False)
         if start is not None:
             fit.sites = start
         with contextlib.suppress(linalg.LinAlgError), np.errstate(all="ignore"):
@@ -73,6 +78,8 @@ class Cuts(NamedTuple):
     factor: np.ndarray
     proposal: sampler.Proposal
     """For the heights above the first walls. Its noise is e."""
+    normals: np.ndarray
+    """Of the first walls."""
     others: Walls
 
     @classmethod
@@ -89,18 +96,30 @@ class Cuts(NamedTuple):
         precisions = np.minimum(sites.precisions[first], _MAX_SHARE / np.diag(lower) ** 2)
         own, log_det = Sites(sites.slopes[first], precisions), np.log(np.diag(factor)).sum()
         proposal = sampler.Proposal(
-            first, np.ones(size), heights[first], lower, own, np.full(size, -np.inf), log_det
+            centre=heights[first],
+            factor=Triangle(Tiles.of_lower(lower, tiles.side_for(size)), np.diag(lower)),
+            sites=own,
+            log_floors=np.full(size, -np.inf),
+            continues=np.zeros(size, bool),
+            log_norm=log_det,
+            device=devices.float64_device(),
         )
-        return cls(mean, factor @ turn, proposal, Walls(normals[others] @ turn, heights[others]))
+        rest = Walls(normals[others] @ turn, heights[others])
+        return cls(mean, factor @ turn, proposal, lower, rest)
 
     def draw(self, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Of ``size`` draws, those inside every wall, and ln of weights that add up to Ẑ."""
-        e, log_weights, *_ = sampler.draw(self.proposal, size, rng, untracked, 0.0)
+        """Of ``size`` draws, those inside every wall, and ln of weights that add up to Ẑ.
+
+        ``size`` is at most a `BATCH`. Nothing is resampled, so part of one is as good as the whole.
+        """
+        batch = sampler.draw(self.proposal, BATCH, rng, untracked, 0.0)
+        e = batch.noise[:size].T
+        log_weights = batch.log_weights[:size] + math.log(BATCH / size)
         # The walls that are likeliest to be crossed come first, so most draws leave early.
         for part in spans(len(self.others.offsets), _BLOCK):
             inside = (self.others.normals[part] @ e > -self.others.offsets[part, None]).all(axis=0)
             e, log_weights = e[:, inside], log_weights[inside]
-        u, moves = self.mean[:, None] + self.factor @ e, self.proposal.factor @ e
+        u, moves = self.mean[:, None] + self.factor @ e, self.normals @ e
         # The sampler's weights are for the fit over the first walls' sites, not for the prior.
         slopes, precisions = self.proposal.sites
         log_sites = slopes @ moves - precisions @ moves**2 / 2

@@ -2,12 +2,10 @@
 
 import copy
 import dataclasses
-import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import linalg, special
 from scipy.linalg import lapack
 
 from pacjax.data.arrays import RowName, Rows
@@ -15,73 +13,56 @@ from pacjax.data.randomness import RESIDUALS, generator
 from pacjax.devices import spans
 from pacjax.families.base import ALL, Evaluation
 from pacjax.families.losses import Loss
-from pacjax.families.process import probes
-from pacjax.families.process.matrices import Factor
-from pacjax.families.process.moments import Points, Process
+from pacjax.families.process import probes, scores, tiles
+from pacjax.families.process.factor import Factor
+from pacjax.families.process.latent import scores_of
+from pacjax.families.process.moments import Placed, Points, Process
 from pacjax.families.process.residuals import JOINT_ROWS, draw_residuals
-from pacjax.families.process.shares import top_shares
+from pacjax.families.process.scores import as_given, mean_losses
+from pacjax.families.process.tiles import Tiles, Triangle
 from pacjax.priors.process import GaussianProcess
 from pacjax.tracing.watch import Watch
 
-_CHUNK_ROWS, _NUM_STRATA = 1024, 16
-# Rows whose covariances are saved, and whose scores are checked on loading.
-_NUM_FIRST, _NUM_LEADING = 8, 256
-
-_Marginals = tuple[slice, np.ndarray, np.ndarray]
-
-
-def positive_share(mean: np.ndarray, sd: np.ndarray) -> np.ndarray:
-    """Pr[N(mean, sd²) > 0], where sd may be zero."""
-    return np.where(sd > 0, special.ndtr(mean / np.where(sd > 0, sd, 1)), mean > 0)
-
-
-def _signs(rows: Rows) -> np.ndarray:
-    return np.where(rows.index < 0, 0, 2 * rows.index - 1)
-
-
-def mean_losses(
-    mean: np.ndarray, sd: np.ndarray, rows: Rows, loss: Loss | None, rng: np.random.Generator
-) -> np.ndarray:
-    """(particles, rows): the mean loss of a score N(mean, sd²), or an unbiased estimate of it.
-
-    Fixed nodes could fall short of a step. Random ones, independent from row to row, leave a
-    test-set bound valid. Each side of zero has its own, which is exact for a loss of the sign.
-    """
-    if loss is None:
-        wrong = positive_share(-_signs(rows) * mean, sd) + (sd == 0) * (mean == 0)
-        return np.where(rows.index < 0, 1.0, wrong)
-    losses = functools.partial(loss.on_host, rows=rows, dtype=loss.dtype_for(rows))
-    if not sd.any():
-        return losses(mean)
-    total = np.zeros(mean.shape)
-    for side in (1, -1):
-        share = np.where(sd > 0, positive_share(side * mean, sd), 0.5)
-        offset = rng.random(mean.shape)
-        for stratum in range(_NUM_STRATA):
-            mass = np.clip(share * (stratum + offset) / _NUM_STRATA, 1e-300, 1 - 1e-16)
-            total += share / _NUM_STRATA * losses(mean - side * sd * special.ndtri(mass))
-    return np.minimum(total, 1)
-
-
-def _losses_among_many(
-    mean: np.ndarray, sd: np.ndarray, rows: Rows, loss: Loss | None, rng: np.random.Generator
-) -> np.ndarray:
-    """As `mean_losses`, with a last axis of classes."""
-    if loss is None:
-        return 1 - top_shares(mean, sd)[:, np.arange(len(sd)), rows.index]
-    drawn = mean + sd[:, None] * rng.standard_normal((_NUM_STRATA, *mean.shape[1:]))
-    return loss.on_host(drawn, rows, loss.dtype_for(rows)).mean(axis=0, keepdims=True)
+# The scores that are worked on at once, of all particles, rows and classes together.
+_SCORES_AT_ONCE = 1 << 21
+# The rows among which covariances are saved.
+_NUM_FIRST = 8
+# The rows whose scores are checked on loading.
+_NUM_LEADING = 256
 
 
 def prior_loss(prior: GaussianProcess, rows: Rows, loss: Loss | None, seed: int = 0) -> float:
     """The mean loss on ``rows`` of a draw from the prior itself."""
-    process, total, rng = Process(prior, rows.x), 0.0, generator(seed, RESIDUALS)
-    for part in spans(len(rows.x), _CHUNK_ROWS):
+    process = Process(prior, rows.x)
+    rng = generator(seed, RESIDUALS)
+    size = tiles.stripe_for(len(rows.x))
+    total = 0.0
+    for part in spans(len(rows.x), size):
         points = process.at(rows.x[part])
-        sd = np.sqrt(np.maximum(process.variances(points), 0))
-        losses = mean_losses if points.mean.ndim == 1 else _losses_among_many
-        total += losses(points.mean[None], sd, rows.take(part), loss, rng).sum()
+        sd = np.sqrt(np.maximum(process.variances(process.placed(points, size)), 0))
+        total += mean_losses(points.mean[None], sd, rows.take(part), loss, rng).sum()
     return total / len(rows.x)
+
+
+class Conditional(NamedTuple):
+    """The scores of some particles at some new rows, which are normal."""
+
+    group: slice
+    """Of the particles."""
+    part: slice
+    """Of the rows."""
+    means: np.ndarray
+    """(particles, rows, scores)."""
+    sd: np.ndarray
+
+
+class _Votes(NamedTuple):
+    """Kept from held-out rows, since their vote would cost another pass over the whole factor."""
+
+    particles: np.ndarray
+    shares: np.ndarray
+    x: np.ndarray
+    votes: np.ndarray
 
 
 @dataclasses.dataclass(eq=False)
@@ -92,22 +73,27 @@ class ProcessClassifiers:
     x: np.ndarray
     places: np.ndarray
     pivots: np.ndarray
+    num_scores: int
     loss: Loss | None = None
-    _known: tuple[Points, Factor] | None = None
-    doubt: Any = 0.0
+    known: tuple[Points, Factor] | None = None
+    """At ``x``. After loading, they are computed again when first needed."""
+    doubt: np.ndarray | None = None
     """For each certified row; see `Latent.doubt`."""
-    _seed: int = 0
+    seed: int = 0
 
     def __post_init__(self) -> None:
-        self._held_out: tuple[np.ndarray, np.ndarray, list[_Marginals]] | None = None
-        self._watch = None if self.process.frozen else Watch("kernel", self._read_probes)
+        self._last_votes: _Votes | None = None
+        self._basis: Placed | None = None
+        self._watch = None
+        if not self.process.is_frozen:
+            self._watch = Watch(self.process.users_part, self._read_probes)
 
     def _read_probes(self) -> list[np.ndarray]:
         first = self.process.gram(self.process.at(self.x[:_NUM_FIRST]))
-        return [first, probes.read(self.process, self.x)]
+        return [first, probes.read(self.process, self.x), probes.of_mean(self.process, self.x)]
 
     def probes(self) -> list[np.ndarray]:
-        """Covariances of the certified prior: among the first rows, and those of `probes.read`."""
+        """Of the certified prior: covariances among the first rows, then those of `probes`."""
         return self._read_probes() if self._watch is None else self._watch.stored
 
     def check_unchanged(self) -> None:
@@ -118,52 +104,111 @@ class ProcessClassifiers:
         self.check_unchanged()
         self.process.check_domain(x, name)
 
-    def _factor(self, points: Points, pivots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """On another machine the very last pivots, at the level of rounding, may vanish."""
-        lower, failed = lapack.dpotrf(self.process.gram(points), lower=1, overwrite_a=1)
-        kept = slice(failed - 1)
-        return self._factor(points.take(kept), pivots[kept]) if failed else (pivots, lower)
+    def _factor_at(self, points: Points) -> Triangle:
+        """On another machine the very last pivots, at the level of rounding, may vanish.
+
+        The factor is then that of the points before them. Only LAPACK says which those are.
+        """
+        cov = self.process.covariance(points)
+        try:
+            return tiles.cholesky(cov.of_rows(np.arange(cov.size)).lower_tiles())
+        except np.linalg.LinAlgError:
+            lower, failed = lapack.dpotrf(cov.to_host(), lower=1, overwrite_a=1)
+        if failed:
+            return self._factor_at(points.take(slice(failed - 1)))
+        return Triangle(Tiles.of_lower(lower, cov.side), np.diag(lower).copy())
 
     def _training(self) -> tuple[Points, Factor]:
-        """After loading, these are computed again when first needed."""
-        if self._known is None:
-            points = self.process.at(self.x)
-            pivots, lower = self._factor(points.take(self.pivots), self.pivots)
+        if self.known is None:
+            process = self.process
+            points = process.at(self.x)
+            lower = self._factor_at(points.take(self.pivots))
+            pivots = self.pivots[: len(lower.diagonal)]
             dependents = np.setdiff1d(np.arange(len(self.x)), pivots)
-            cross = self.process.cross(points.take(pivots), points.take(dependents))
-            rest = linalg.solve_triangular(lower, cross, lower=True).T
-            self._known = points, Factor(pivots, lower, dependents, rest)
-        return self._known
+            shape = lower.matrix.tile_shape
+            sides = (process.placed(points.take(rows), shape[0]) for rows in (pivots, dependents))
+            rest = Tiles.of(lower.solve(process.cross(*sides)).to_host().T, shape)
+            self.known = points, Factor(pivots, lower, dependents, rest)
+        return self.known
+
+    def _groups(self, num_particles: int, num_rows: int) -> Iterator[slice]:
+        size = max(_SCORES_AT_ONCE // (num_rows * self.num_scores), 1)
+        return spans(num_particles, size)
 
     def _trained_scores(self, particles: np.ndarray) -> np.ndarray:
         points, factor = self._training()
-        noise = np.asarray(particles, np.float64)[:, : len(factor.pivots)].T
-        return (points.mean[:, None] + factor.times(noise))[self.places].T
+        return scores_of(factor, points.mean_of(self.num_scores), particles)[:, self.places]
 
     def loadings(self, rows: np.ndarray) -> np.ndarray:
-        """(rows, noise): how a particle moves the scores at these distinct rows."""
-        factor, chosen = self._training()[1], np.zeros((len(self.x), len(rows)))
+        """(rows, noise): how a score's own noise moves it at these distinct rows."""
+        chosen = np.zeros((len(self.x), len(rows)))
         chosen[rows, np.arange(len(rows))] = 1
-        return factor.transpose_times(chosen).T
+        return self._training()[1].transposed_times(chosen).T
 
     def leading_scores(self, particles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Some certified rows whose scores need only a small factor, and those scores."""
-        points = self.process.at(self.x[rows := self.pivots[:_NUM_LEADING]])
-        rows, lower = self._factor(points, rows)
-        scores = points.mean[: len(rows)] + particles[:, : len(rows)] @ lower.T
-        return np.unique(self.places, return_index=True)[1][rows], scores
+        points = self.process.at(self.x[self.pivots[:_NUM_LEADING]])
+        lower = self._factor_at(points).matrix.to_host()
+        moves = self._by_score(particles)[..., : len(lower)] @ lower.T
+        rows = np.unique(self.places, return_index=True)[1][self.pivots[: len(lower)]]
+        return rows, as_given(points.mean[: len(lower)] + moves.swapaxes(1, 2))
 
-    def _marginals(self, particles: np.ndarray, x: np.ndarray) -> Iterator[_Marginals]:
-        """For each chunk of rows: the scores' means (particles, rows) and standard deviations."""
-        self.check_unchanged()
+    def _by_score(self, particles: np.ndarray) -> np.ndarray:
+        """(particles, scores, noise)."""
+        return np.asarray(particles, np.float64).reshape(len(particles), self.num_scores, -1)
+
+    def _loadings_at(self, new: Placed) -> Tiles:
+        """(noise, rows)."""
         points, factor = self._training()
-        basis = points.take(factor.pivots)
-        noise = np.asarray(particles, np.float64)[:, : len(factor.pivots)]
-        for part in spans(len(x), _CHUNK_ROWS):
-            new = self.process.at(x[part])
-            loadings = factor.whiten(self.process.cross(basis, new))
-            left = self.process.variances(new) - np.einsum("ij,ij->j", loadings, loadings)
-            yield part, new.mean + noise @ loadings, np.sqrt(np.maximum(left, 0))
+        if self._basis is None:
+            side = factor.lower.matrix.tile_shape[0]
+            self._basis = self.process.placed(points.take(factor.pivots), side)
+        return factor.lower.solve(self.process.cross(self._basis, new))
+
+    def _means(self, particles: np.ndarray, new: Points, loadings: Tiles) -> np.ndarray:
+        noise = self._by_score(particles)[..., : loadings.shape[0]]
+        moves = loadings.transposed_times(noise.reshape(-1, noise.shape[2]).T)
+        return new.mean + moves.reshape(len(moves), len(particles), -1).swapaxes(0, 1)
+
+    def _conditionals(self, particles: np.ndarray, x: np.ndarray) -> Iterator[Conditional]:
+        self.check_unchanged()
+        size = tiles.stripe_for(len(x))
+        for part in spans(len(x), size):
+            new = self.process.placed(self.process.at(x[part]), size)
+            loadings = self._loadings_at(new)
+            sd = np.sqrt(np.maximum(self.process.variances(new) - loadings.sum_of_squares(0), 0))
+            for group in self._groups(len(particles), len(new)):
+                yield Conditional(
+                    group, part, self._means(particles[group], new.points, loadings), sd
+                )
+
+    def _on_training_rows(self, particles: np.ndarray, rows: Rows, among: Any) -> Evaluation:
+        """Each score counts at the worst of its value and either end of its doubt."""
+        rng = generator(self.seed, RESIDUALS)
+        doubt = np.zeros(len(rows.x)) if self.doubt is None else self.doubt[among]
+        shift = doubt[:, None] * scores.toward_own_class(rows.index, self.num_scores)
+        is_of_class = rows.index[:, None] == np.arange(max(self.num_scores, 2))
+        totals = np.zeros(len(particles))
+        margin_sums = np.zeros(len(particles))
+        class_totals = np.zeros((len(particles), is_of_class.shape[1]))
+        in_doubt = 0.0
+        for group in self._groups(len(particles), len(self.places)):
+            exact = self._trained_scores(particles[group])[:, among]
+            worst = seen = mean_losses(exact, np.zeros(()), rows, self.loss, rng)
+            for side in (1, -1) if doubt.any() else ():
+                shifted = exact + side * shift
+                worst = np.maximum(worst, mean_losses(shifted, np.zeros(()), rows, self.loss, rng))
+            totals[group] = worst.sum(axis=1)
+            margin_sums[group] = scores.margin_sums(exact, rows.index, self.loss is not None)
+            class_totals[group] = worst @ is_of_class
+            in_doubt += float((worst - seen).sum())
+        return Evaluation(
+            totals=totals,
+            mean_margins=margin_sums / len(rows.x),
+            num_non_finite=0,
+            in_doubt=in_doubt / (len(particles) * len(rows.x)),
+            class_totals=class_totals if self.loss is None else None,
+        )
 
     def evaluate(
         self,
@@ -177,33 +222,30 @@ class ProcessClassifiers:
         rows = rows.take(among)
         if self.loss is not None and self.loss.watch is not None:
             self.loss.watch()
-        signs = np.where(rows.index < 0, self.loss is not None, _signs(rows))
-        rng = generator(self._seed, RESIDUALS)
         if trained:
-            scores = self._trained_scores(particles)[:, among]
-            doubt = self.doubt[among] if np.ndim(self.doubt) else self.doubt
-            worst = seen = mean_losses(scores, np.zeros(()), rows, self.loss, rng)
-            for side in (1, -1) if np.any(doubt) else ():
-                shifted = scores + side * doubt
-                worst = np.maximum(worst, mean_losses(shifted, np.zeros(()), rows, self.loss, rng))
-            in_doubt = float((worst - seen).mean())
-            by_class = worst @ (rows.index[:, None] == np.arange(2)) if self.loss is None else None
-            return Evaluation(
-                worst.sum(axis=1), scores @ signs / len(rows.x), 0, in_doubt, by_class
-            )
-        # Kept for the vote on the same rows, since each costs a pass over the whole factor.
-        chunks = list(self._marginals(particles, rows.x))
-        self._held_out = (particles, rows.x, chunks)
-        totals, margin_sums = np.zeros((2, len(particles)))
-        class_totals = np.zeros((len(particles), 2))
+            return self._on_training_rows(particles, rows, among)
+        rng = generator(self.seed, RESIDUALS)
+        is_of_class = rows.index[:, None] == np.arange(max(self.num_scores, 2))
+        weights = np.zeros(len(particles)) if shares is None else shares
+        totals = np.zeros(len(particles))
+        margin_sums = np.zeros(len(particles))
+        class_totals = np.zeros((len(particles), is_of_class.shape[1]))
         row_losses = np.zeros(len(rows.x))
-        for part, mean, sd in chunks:
-            losses = mean_losses(mean, sd, rows.take(part), self.loss, rng)
-            totals += losses.sum(axis=1)
-            margin_sums += mean @ signs[part]
-            class_totals += losses @ (rows.index[part, None] == np.arange(2))
-            if shares is not None:
-                row_losses[part] = shares @ losses
+        votes = np.zeros(is_of_class.shape)
+        for group, part, means, sd in self._conditionals(particles, rows.x):
+            index = rows.index[part]
+            if self.loss is None:
+                chances = scores.class_shares(means, sd)
+                votes[part] += np.tensordot(weights[group], chances, 1)
+                losses = scores.errors(chances, index)
+            else:
+                losses = mean_losses(means, sd, rows.take(part), self.loss, rng)
+            totals[group] += losses.sum(axis=1)
+            margin_sums[group] += scores.margin_sums(means, index, self.loss is not None)
+            class_totals[group] += losses @ is_of_class[part]
+            row_losses[part] += weights[group] @ losses
+        if shares is not None and self.loss is None:
+            self._last_votes = _Votes(particles, shares, rows.x, votes)
         return Evaluation(
             totals=totals,
             mean_margins=margin_sums / len(rows.x),
@@ -219,37 +261,48 @@ class ProcessClassifiers:
         return other
 
     def vote(self, particles: np.ndarray, shares: np.ndarray, x: np.ndarray) -> np.ndarray:
-        votes, kept, self._held_out = np.empty((len(x), 2)), self._held_out, None
-        same = kept is not None and kept[0] is particles and kept[1] is x
-        for part, mean, sd in kept[2] if kept and same else self._marginals(particles, x):
-            votes[part] = np.stack([shares @ positive_share(s * mean, sd) for s in (-1, 1)], axis=1)
+        last = self._last_votes
+        self._last_votes = None
+        is_same = last is not None and last.particles is particles and np.array_equal(last.x, x)
+        if last is not None and is_same and np.array_equal(last.shares, shares):
+            return last.votes / shares.sum()
+        votes = np.zeros((len(x), max(self.num_scores, 2)))
+        for group, part, means, sd in self._conditionals(particles, x):
+            votes[part] += np.tensordot(shares[group], scores.class_shares(means, sd), 1)
         return votes / shares.sum()
 
     def mean_scores(self, particles: np.ndarray, shares: np.ndarray, x: np.ndarray) -> np.ndarray:
         centre = (shares / shares.sum()) @ np.asarray(particles, np.float64)
         return self.scores(centre[None], x)[0]
 
+    def _marginals(self, particles: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        means = np.empty((len(particles), len(x), self.num_scores))
+        sd = np.empty(len(x))
+        for found in self._conditionals(particles, x):
+            means[found.group, found.part] = found.means
+            sd[found.part] = found.sd
+        return as_given(means), sd
+
     def scores(self, particles: np.ndarray, x: np.ndarray) -> np.ndarray:
-        return np.hstack([mean for _, mean, _ in self._marginals(particles, x)])
+        return self._marginals(particles, x)[0]
 
     def drawn_scores(
         self, particles: np.ndarray, x: np.ndarray, rng: np.random.Generator
     ) -> np.ndarray:
         self.check_unchanged()
-        points, factor = self._training()
-        basis = points.take(factor.pivots)
-        noise = np.asarray(particles, np.float64)[:, : len(factor.pivots)]
-        scores = np.empty((len(particles), len(x)))
+        drawn = np.empty((len(particles), len(x), self.num_scores))
         for part in spans(len(x), JOINT_ROWS):
             new = self.process.at(x[part])
-            loadings = factor.whiten(self.process.cross(basis, new))
-            scores[:, part] = new.mean + noise @ loadings
-            scores[:, part] += draw_residuals(self.process.gram(new), loadings.T, len(noise), rng)
-        return scores
+            loadings = self._loadings_at(self.process.placed(new, tiles.stripe_for(len(x))))
+            gram = self.process.gram(new)
+            residuals = draw_residuals(gram, loadings.to_host().T, drawn[:, 0].size, rng)
+            residuals = residuals.reshape(len(particles), self.num_scores, -1).swapaxes(1, 2)
+            drawn[:, part] = self._means(particles, new, loadings) + residuals
+        return as_given(drawn)
 
     def moments(self, particle: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        _, means, sds = zip(*self._marginals(particle[None], x), strict=True)
-        return np.hstack(means)[0], np.hstack(sds)
+        means, sd = self._marginals(particle[None], x)
+        return means[0], sd
 
     def sites(self, particles: np.ndarray) -> dict[str, np.ndarray]:
-        return {"f": self._trained_scores(particles)}
+        return {"f": as_given(self._trained_scores(particles))}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,15 +19,19 @@ from pacjax.families.guard import FAULT, LossGuard
 from pacjax.families.losses import Loss, takes_scores
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.probing import stand_in_rows
+from pacjax.families.process import tiles
 from pacjax.families.process.classifiers import ProcessClassifiers, prior_loss
+from pacjax.families.process.factor import factorise
 from pacjax.families.process.latent import Latent
-from pacjax.families.process.matrices import check_memory
+from pacjax.families.process.memory import check_memory
 from pacjax.families.process.moments import Process
-from pacjax.families.process.restoring import as_certified, check_alike
+from pacjax.families.process.restoring import as_certified, check_alike, saved_probes
+from pacjax.priors._mean import FrozenMean, means_agree
 from pacjax.priors.kernels import covariances_agree
 from pacjax.priors.process import GaussianProcess, rebuild
 
 NUM_CHECKED_ROWS = 48
+_IF_TOO_LARGE = 'Leave tolerance and method out, or use method="variational".'
 
 
 def check_covariances(direct: np.ndarray, sampled: np.ndarray) -> None:
@@ -38,14 +43,40 @@ def check_covariances(direct: np.ndarray, sampled: np.ndarray) -> None:
         )
 
 
-def _check_kernel(prior: GaussianProcess, study: Study) -> None:
+def check_mean(process: Process, x: np.ndarray, used: np.ndarray) -> None:
+    """``used`` is the user's mean at ``x``, as it was computed among other rows."""
+    if process.mean is None:
+        return
+    if not means_agree(process.mean.plainly(x).reshape(len(x), -1), used):
+        raise ValueError(
+            "Called directly, mean(x) gives other scores than those that were sampled around, so "
+            "no certificate is given. Its value for a row may depend on other rows, or something "
+            f"that it reads may have changed during the call. {FAULT}"
+        )
+
+
+def _check_users_functions(prior: GaussianProcess, study: Study, num_scores: int) -> None:
     constants = list(prior.params.values())
-    if not prior.kernel.trusted:
+    if prior.mean is not None or not prior.kernel.trusted:
         process = Process(prior, study.rows.x)
         for rows, name in study.named_parts():
             process.check_domain(rows.x, name)
         constants += process.variance.constants if process.variance else []
+        if process.mean is not None:
+            _check_mean_fits(process.mean, study, num_scores)
     check_constants(constants, study.rows, "kernel")
+
+
+def _check_mean_fits(mean: FrozenMean, study: Study, num_scores: int) -> None:
+    check_constants(mean.program.constants if mean.program else [], study.rows, "mean")
+    if math.prod(mean.score_shape) == num_scores:
+        return
+    given = f"scores for {mean.score_shape[0]} classes" if mean.score_shape else "one score a row"
+    wanted = "a single score" if num_scores == 1 else f"one for each of its {num_scores} classes"
+    raise ValueError(
+        f"mean(x) gives {given}, but the prior has {wanted}. Its columns must be the classes, in "
+        "sorted order or in that of classes=, where you can also list those that y lacks."
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,31 +110,38 @@ class ProcessFamily:
         guard, rows = LossGuard.of(options.loss, shape, study), study.rows
         prior = prior.with_own_noise(rows.x)
         prior.kernel.check_independent(rows.x)
-        _check_kernel(prior, study)
+        _check_users_functions(prior, study, size)
         guard.check_rows(generator(0).normal(size=(2, len(rows.x), *shape)), rows)
         return cls(prior, rows, options, guard, size), study
 
     @functools.cached_property
     def _factorised(self) -> tuple[Latent, ProcessClassifiers]:
         """It costs the cube of the rows, so it waits until an engine asks."""
-        prior, rows = self.prior, self.rows
-        remedy = 'Leave tolerance and method out, or use method="variational".'
-        if self.num_scores > 1:
-            raise ValueError(
-                "A Gaussian process is conditioned exactly on two classes, but there are "
-                f"{self.num_scores}. {remedy}"
-            )
+        prior = self.prior
+        rows = self.rows
         # Equal rows have equal scores, unless each has noise of its own.
         first = np.arange(len(rows.x)) if prior.noise > 0 else first_equal_row(rows.x)
         distinct, places = np.unique(first, return_inverse=True)
-        check_memory(len(distinct), remedy)
+        gaps_per_row = max(self.num_scores - 1, 1)
+        check_memory(len(distinct), _IF_TOO_LARGE, gaps_per_row)
         x = rows.x if len(distinct) == len(rows.x) else rows.x[distinct]
         process = Process(prior, x)
         points = process.at(x)
-        gram = process.gram(points, self.options.progress)
-        latent = Latent.of(gram, points.mean, places, rows.index, "The kernel")
-        rest = (self.guard.loss, (points, latent.factor), latent.doubt()[places], self.options.seed)
-        return latent, ProcessClassifiers(process, x, places, latent.factor.pivots, *rest)
+        cov = process.covariance(points, self.options.progress)
+        factor = factorise(cov, "The kernel", _IF_TOO_LARGE, gaps_per_row)
+        latent = Latent.of(cov, points.mean_of(self.num_scores), factor, places, rows.index)
+        classifiers = ProcessClassifiers(
+            process=process,
+            x=x,
+            places=places,
+            pivots=factor.pivots,
+            num_scores=self.num_scores,
+            loss=self.guard.loss,
+            known=(points, factor),
+            doubt=latent.doubt()[places],
+            seed=self.options.seed,
+        )
+        return latent, classifiers
 
     @property
     def latent(self) -> Latent:
@@ -141,8 +179,11 @@ class ProcessFamily:
         classifiers, prior = self._factorised[1], self.prior
         classifiers.check_unchanged()
         few = np.unique(evenly_spaced(len(classifiers.x), NUM_CHECKED_ROWS))
-        points = classifiers.process.at(classifiers.x[few])
-        direct = prior.kernel.plainly(prior.params, points.features)
+        process = classifiers.process
+        assert classifiers.known is not None
+        points = classifiers.known[0].take(few)
+        check_mean(process, classifiers.x[few], process.users_mean(classifiers.x)[few])
+        direct = process.plainly(process.features(classifiers.x[few]))
         loadings = np.hstack([classifiers.loadings(few), points.explained])
         check_covariances(direct + prior.noise * np.eye(len(few)), loadings @ loadings.T)
         scores = classifiers.sites(particles)["f"]
@@ -154,14 +195,15 @@ class ProcessFamily:
             return []
         rows = study.rows.take(slice(NUM_CHECKED_ROWS))
         points = (process := Process(self.prior, rows.x)).at(rows.x)
+        variances = process.variances(process.placed(points, tiles.NARROW))
         noise = generator(0).normal(size=(NUM_CHECKED_ROWS, len(rows.x)))
-        scores = points.mean + np.sqrt(np.maximum(process.variances(points), 0)) * noise
+        scores = points.mean[:, 0] + np.sqrt(np.maximum(variances, 0)) * noise
         return scale.check_labels_in_reach(scores, rows, self.guard.loss)
 
     def annotate(self, particles: np.ndarray, sites: Arrays, study: Study) -> Annotation:
         axes = {("f", 0): Axis("row", study.row_numbers.tolist())} if "f" in sites else {}
         if self.num_scores > 1 and study.classes is not None:
-            axes["u", 1] = Axis.of_classes(study.classes)
+            axes["u" if "u" in sites else "f", 1] = Axis.of_classes(study.classes)
         return Annotation({}, axes)
 
     def probe(self) -> np.ndarray:
@@ -169,16 +211,20 @@ class ProcessFamily:
         process = Process(self.prior, x)
         rows = stand_in_rows(x.shape[1:], x.dtype)
         try:
-            return process.gram(process.at(np.abs(rows)))
+            points = process.at(np.abs(rows))
+            gram = process.gram(points)
+            return gram if process.mean is None else np.hstack([gram, points.mean])
         except Exception:  # the user's kernel need not be defined away from the user's rows
             return np.zeros((0, 0))
 
     def state(self, particles: np.ndarray, counts: np.ndarray) -> State:
-        first, wide = (held := self._factorised[1]).probes()
+        held = self._factorised[1]
+        first, wide, mean = held.probes()
         ready, own = self.prior.describe() or (None, {})
         arrays = {"x": held.x, "places": held.places, "pivots": held.pivots, "probe": first}
         if ready is None:  # a ready kernel is saved whole, and so needs no more to know it by
             arrays |= self.prior.learned() | {"wide_probe": wide}
+            arrays |= {} if self.prior.mean is None else {"mean_probe": mean}
         return State(self.kind, ready, prefixed("state_", arrays) | prefixed("prior_", own))
 
     @staticmethod
@@ -199,22 +245,22 @@ class ProcessFamily:
 
         def classifiers_of(prior: GaussianProcess) -> ProcessClassifiers:
             x = arrays["x"]
-            return ProcessClassifiers(Process(prior, x), x, arrays["places"], arrays["pivots"])
+            pivots = arrays["pivots"]
+            num_scores = held.particles.shape[1] // len(pivots)
+            return ProcessClassifiers(Process(prior, x), x, arrays["places"], pivots, num_scores)
 
         if state.ready is None:
             # Files without the wide probe were made with a kernel's own noise left out.
             prior = prior.with_own_noise(arrays["x"]) if "wide_probe" in arrays else prior
             kept = classifiers_of(as_certified(prior, None, arrays))
-            found, saved = kept.probes(), [arrays["probe"], arrays.get("wide_probe")]
-            rows, leading = kept.leading_scores(held.particles[checked].astype(np.float64))
-            found, saved = [*found, leading], [*saved, held.sites["f"][checked][:, rows]]
+            check_alike(kept.probes(), saved_probes(arrays))
+            rows, leading = kept.leading_scores(held.particles[checked])
+            both = leading, held.sites["f"][checked][:, rows]
+            check_alike(*([scores.reshape(len(checked), -1)] for scores in both))
         else:
             kept = classifiers_of(ready := rebuild(state.ready, own))
             if prior is None:
                 return kept
-            found = classifiers_of(
-                as_certified(prior, ready, arrays).with_own_noise(arrays["x"])
-            ).probes()
-            saved = [*kept.probes()]
-        check_alike(found, saved)
+            given = as_certified(prior, ready, arrays).with_own_noise(arrays["x"])
+            check_alike(classifiers_of(given).probes(), kept.probes())
         return kept

@@ -19,22 +19,26 @@ from pacjax.data.arrays import Arrays, RowName, Rows
 from pacjax.data.randomness import RESIDUALS, generator
 from pacjax.families.base import ALL, Evaluation
 from pacjax.families.losses import Loss
-from pacjax.families.process.matrices import check_symmetric, row_scales
-from pacjax.families.process.moments import Process
+from pacjax.families.process import tiles
+from pacjax.families.process.factor import check_symmetric, row_scales
+from pacjax.families.process.moments import Points, Process
 from pacjax.families.process.residuals import JOINT_ROWS, draw_residuals
-from pacjax.families.process.shares import top_shares
+from pacjax.families.process.scores import as_given, class_shares, errors, margin_sums
+from pacjax.families.process.tiles import Tiles
 from pacjax.tracing.watch import Watch
 
 # The values are seen through noise with this share of their variance. That is no jitter: the prior
 # is untouched, and whatever the noise hides stays in each row's residual variance.
 _NOISE = 1e-8
-# A point is dropped if the others leave it less than this share of its variance; and a kernel is
-# no covariance if they explain more than all of a row's by that share.
-_REDUNDANT, _MAX_DEFECT = 1e-7, 1e-6
-# A chunk's most rows, rows times scores, and particles; sampled scores at once.
-_CHUNK_ROWS, _CHUNK_CELLS, _CHUNK_PARTICLES, _CHUNK_SCORES = 1024, 1 << 14, 96, 1 << 20
-# Columns in one product.
-_BLOCK = 256
+# A point is dropped if the others leave it less than this share of its variance.
+_REDUNDANT = 1e-7
+# A kernel is no covariance if the points explain more than all of a row's variance by this share.
+_MAX_DEFECT = 1e-6
+# The stripes of rows that a thread takes at once.
+_CHUNK_STRIPES = 2
+# The most particles, and the most scores, that are worked on at once.
+_CHUNK_PARTICLES = 96
+_CHUNK_SCORES = 1 << 20
 # The scores that are drawn for each particle, to bound a user's training loss.
 _NUM_SAMPLED = 1 << 19
 # For float64's own rounding, a training error is raised by this much.
@@ -47,26 +51,20 @@ _NO_COVARIANCE = (
 )
 
 
-def _gram(process: Process, features: np.ndarray) -> np.ndarray:
+def _gram(process: Process, points: Points) -> np.ndarray:
     """Without the prior's noise, which belongs to the rows."""
-    points = process.of_features(features)
-    gram = process.cross(points, points)
-    check_symmetric(gram, "The kernel")
+    size = len(points.mean)
+    rows = process.placed(points, tiles.largest_side())
+    gram = process.cross(rows, process.placed(points, tiles.side_for(size))).to_host()
+    if not process.prior.kernel.trusted:
+        check_symmetric(gram, "The kernel")
     return gram
-
-
-def independent(process: Process, features: np.ndarray) -> np.ndarray:
-    """The places of those points that add something to the others."""
-    gram = _gram(process, features)
-    scales = row_scales(gram)
-    _, order, rank, _ = lapack.dpstrf(gram / np.outer(scales, scales), tol=_REDUNDANT)
-    return np.sort(order[: max(rank, 1)] - 1)
 
 
 class Marginals(NamedTuple):
     mean: np.ndarray
     """(rows, scores): the prior's."""
-    loadings: np.ndarray
+    loadings: Tiles
     """(rows, points): on the whitened values."""
     sd: np.ndarray
 
@@ -74,64 +72,67 @@ class Marginals(NamedTuple):
 class Inducing:
     """Points among a kernel's features. They need not be any row's."""
 
-    def __init__(self, process: Process, features: np.ndarray, num_scores: int) -> None:
-        self.process, self.num_scores = process, num_scores
-        self.points, gram = process.of_features(features), _gram(process, features)
-        gram[np.diag_indices_from(gram)] += _NOISE * row_scales(gram) ** 2
+    def __init__(
+        self, process: Process, points: Points, num_scores: int, gram: np.ndarray | None = None
+    ) -> None:
+        """``gram`` is the points' covariance, if that is at hand."""
+        self.process = process
+        self.points = points
+        self.num_scores = num_scores
+        gram = _gram(process, points) if gram is None else gram
+        gram[np.diag_indices_from(gram)] += _NOISE * row_scales(np.diag(gram)) ** 2
         try:
-            lower = linalg.cholesky(gram, lower=True, overwrite_a=True)
+            self.lower = linalg.cholesky(gram, lower=True, overwrite_a=True)
         except np.linalg.LinAlgError:
             raise ValueError(_NO_COVARIANCE) from None
-        self.lower, self.whitener = lower, lapack.dtrtri(lower, lower=1)[0].T
+        side = tiles.side_for(self.size)
+        self._placed = process.placed(points, side)
+        whitener = Tiles.of(lapack.dtrtri(self.lower, lower=1)[0].T, (side, side))
+        upper = {(i, j): tile for (i, j), tile in whitener.tiles.items() if i <= j}
+        self.whitener = dataclasses.replace(whitener, tiles=upper)
+
+    @classmethod
+    def among(cls, process: Process, features: np.ndarray, num_scores: int) -> "Inducing":
+        """With those of the points that add something to the others."""
+        points = process.of_features(features)
+        gram = _gram(process, points)
+        scales = row_scales(np.diag(gram))
+        _, order, rank, _ = lapack.dpstrf(gram / np.outer(scales, scales), tol=_REDUNDANT)
+        kept = np.sort(order[: max(rank, 1)] - 1)
+        return cls(process, points.take(kept), num_scores, gram[np.ix_(kept, kept)])
 
     @property
     def size(self) -> int:
         return len(self.lower)
 
-    def _by_score(self, mean: np.ndarray) -> np.ndarray:
-        return np.broadcast_to(mean.reshape(len(mean), -1), (len(mean), self.num_scores))
-
-    def moments(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def moments(self, x: np.ndarray) -> tuple[Tiles, np.ndarray, np.ndarray]:
         """Under the prior: the rows' covariances with the points, their means, and variances."""
-        rows = self.process.at(x)
-        cross = self.process.cross(self.points, rows).T
-        return cross, self._by_score(rows.mean), self.process.variances(rows)
+        points = self.process.at(x)
+        rows = self.process.placed(points, tiles.largest_side())
+        cross = self.process.cross(rows, self._placed)
+        return cross, points.mean_of(self.num_scores), self.process.variances(rows)
 
     def marginals(self, x: np.ndarray) -> Marginals:
         cross, mean, variances = self.moments(x)
-        blocks = devices.spans(self.size, _BLOCK)  # the whitener is triangular
-        loadings = np.hstack([cross[:, : b.stop] @ self.whitener[: b.stop, b] for b in blocks])
-        left = variances - np.einsum("ij,ij->i", loadings, loadings)
+        loadings = cross.product(self.whitener)
+        left = variances - loadings.sum_of_squares(1)
         if (left < -_MAX_DEFECT * np.maximum(variances, self.lower[0, 0] ** 2)).any():
             raise ValueError(_NO_COVARIANCE)
         return Marginals(mean, loadings, np.sqrt(np.maximum(left, 0)))
 
-    def scores(self, particles: np.ndarray, at: Marginals) -> np.ndarray:
+    def placed(self, particles: np.ndarray) -> Tiles:
+        """On the device, as `scores` takes them."""
+        return Tiles.of(particles.reshape(-1, self.size).T, self.whitener.tile_shape)
+
+    def scores(self, particles: Tiles, at: Marginals) -> np.ndarray:
         """(particles, rows, scores): the conditional means."""
-        products = particles.reshape(-1, self.size) @ at.loadings.T
-        return at.mean + products.reshape(len(particles), self.num_scores, -1).swapaxes(1, 2)
+        moves = at.loadings.product(particles).to_host()
+        return at.mean + moves.reshape(len(moves), -1, self.num_scores).swapaxes(0, 1)
 
     def values(self, particles: np.ndarray) -> np.ndarray:
-        """(particles, points, scores)."""
-        at = Marginals(self._by_score(self.points.mean), self.lower, np.zeros(self.size))
-        return self.scores(particles, at)
-
-
-def as_given(scores: np.ndarray) -> np.ndarray:
-    """A single score has no axis of its own."""
-    return scores[..., 0] if scores.shape[-1] == 1 else scores
-
-
-def _shares(scores: np.ndarray, sd: np.ndarray) -> np.ndarray:
-    one = scores.shape[-1] == 1
-    return top_shares(scores * [0, 1], sd / math.sqrt(2)) if one else top_shares(scores, sd)
-
-
-def _margin_sums(scores: np.ndarray, index: np.ndarray, of_loss: bool) -> np.ndarray:
-    if scores.shape[2] == 1:
-        return scores[..., 0] @ np.where(index < 0, of_loss, 2 * index - 1)
-    own = index[:, None] == np.arange(scores.shape[2])
-    return ((scores * own).sum(axis=2) - np.where(own, -np.inf, scores).max(axis=2)) @ (index >= 0)
+        """(particles, points, scores), less the user's mean."""
+        moves = particles.reshape(-1, self.size) @ self.lower.T
+        return self.points.mean + moves.reshape(len(particles), self.num_scores, -1).swapaxes(1, 2)
 
 
 def _sampled_losses(
@@ -175,12 +176,17 @@ class InducedClassifiers:
         """For each chunk of rows, a list of ``use(rows, group, scores, sd)`` over the particles."""
         self.check_unchanged()
         inducing = self.inducing
-        size = max(min(_CHUNK_ROWS, _CHUNK_CELLS // inducing.num_scores), 1)
+        size = _CHUNK_STRIPES * tiles.largest_side()
+        group_size = int(
+            np.clip(_CHUNK_SCORES // (size * inducing.num_scores), 1, _CHUNK_PARTICLES)
+        )
+        groups = [
+            (g, inducing.placed(particles[g])) for g in devices.spans(len(particles), group_size)
+        ]
 
         def chunk(part: slice) -> list[Any]:
             at = inducing.marginals(x[part])
-            groups = devices.spans(len(particles), _CHUNK_PARTICLES)
-            return [use(part, g, inducing.scores(particles[g], at), at.sd) for g in groups]
+            return [use(part, group, inducing.scores(own, at), at.sd) for group, own in groups]
 
         with devices.one_blas_thread():
             return inducing.process.map(chunk, list(devices.spans(len(x), size)))
@@ -203,7 +209,7 @@ class InducedClassifiers:
         def sums(part: slice, group: slice, scores: np.ndarray, sd: np.ndarray) -> np.ndarray:
             index, by_class = rows.index[part], np.zeros((0, len(scores)))
             if loss is None:
-                each = 1 - _shares(scores, sd)[:, np.arange(len(index)), index] * (index >= 0)
+                each = errors(class_shares(scores, sd), index)
                 own = np.arange(max(scores.shape[2], 2))[:, None] == index
                 by_class = own @ (each.T + _UPWARD * trained)
             else:
@@ -213,11 +219,11 @@ class InducedClassifiers:
                 each = _sampled_losses(losses, scores, sd, repeats, rngs)
             if shares is not None:  # one thread has all groups of a part
                 row_losses[part] += shares[group] @ each
-            margin_sums = _margin_sums(scores, index, loss is not None)
-            return np.vstack([each.sum(axis=1), margin_sums, by_class])
+            margins = margin_sums(scores, index, loss is not None)
+            return np.vstack([each.sum(axis=1), margins, by_class])
 
         summed = sum(map(np.hstack, self._each(particles, rows.x, sums)), np.zeros(()))
-        totals, margin_sums = summed[:2]
+        totals, margins = summed[:2]
         if trained and loss is None:
             totals = totals + _UPWARD * m
         elif trained:
@@ -229,7 +235,7 @@ class InducedClassifiers:
             )
         return Evaluation(
             totals=totals,
-            mean_margins=margin_sums / m,
+            mean_margins=margins / m,
             num_non_finite=0,
             class_totals=summed[2:].T if loss is None else None,
             row_losses=None if shares is None else row_losses,
@@ -240,7 +246,7 @@ class InducedClassifiers:
 
     def vote(self, particles: np.ndarray, shares: np.ndarray, x: np.ndarray) -> np.ndarray:
         def votes(_: slice, group: slice, scores: np.ndarray, sd: np.ndarray) -> np.ndarray:
-            return np.tensordot(shares[group] / shares.sum(), _shares(scores, sd), 1)
+            return np.tensordot(shares[group] / shares.sum(), class_shares(scores, sd), 1)
 
         return np.concatenate([sum(parts) for parts in self._each(particles, x, votes)])
 
@@ -261,13 +267,14 @@ class InducedClassifiers:
     ) -> np.ndarray:
         self.check_unchanged()
         inducing = self.inducing
+        placed = inducing.placed(particles)
         scores = np.empty((len(particles), len(x), inducing.num_scores))
         for part in devices.spans(len(x), JOINT_ROWS):
             at = inducing.marginals(x[part])
             gram = inducing.process.gram(inducing.process.at(x[part]))
-            residuals = draw_residuals(gram, at.loadings, scores[:, 0].size, rng)
+            residuals = draw_residuals(gram, at.loadings.to_host(), scores[:, 0].size, rng)
             residuals = residuals.reshape(len(particles), inducing.num_scores, -1)
-            scores[:, part] = inducing.scores(particles, at) + residuals.swapaxes(1, 2)
+            scores[:, part] = inducing.scores(placed, at) + residuals.swapaxes(1, 2)
         return as_given(scores)
 
     def moments(self, particle: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

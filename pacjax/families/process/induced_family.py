@@ -11,16 +11,21 @@ from pacjax.data.randomness import RESIDUALS, generator, resample
 from pacjax.families.base import NUM_RESTORED_DRAWS, Classifiers, Held, State
 from pacjax.families.guard import FAULT
 from pacjax.families.process import probes
-from pacjax.families.process.family import NUM_CHECKED_ROWS, ProcessFamily, check_covariances
-from pacjax.families.process.induced import InducedClassifiers, Inducing, as_given
+from pacjax.families.process.family import (
+    NUM_CHECKED_ROWS,
+    ProcessFamily,
+    check_covariances,
+    check_mean,
+)
+from pacjax.families.process.induced import InducedClassifiers, Inducing
 from pacjax.families.process.moments import Process
-from pacjax.families.process.restoring import as_certified, check_alike
+from pacjax.families.process.restoring import as_certified, check_alike, saved_probes
+from pacjax.families.process.scores import as_given
 from pacjax.priors.process import GaussianProcess, rebuild
 from pacjax.tracing.watch import Watch
 
 # The guard draws this many rows, and that many of fewer. It refuses a sound loss with that chance.
 _MANY_ROWS, _NUM_SAMPLED, _FALSE_ALARM = 4096, 1 << 15, 1e-12
-_PROBES = ("probe", "wide_probe")
 
 
 def _few(x: np.ndarray) -> np.ndarray:
@@ -28,22 +33,29 @@ def _few(x: np.ndarray) -> np.ndarray:
 
 
 def _probes(process: Process, x: np.ndarray) -> list[np.ndarray]:
-    return [process.gram(process.at(x)), probes.read(process, x)]
+    return [process.gram(process.at(x)), probes.read(process, x), probes.of_mean(process, x)]
 
 
 def _own_probes(classifiers: InducedClassifiers) -> Arrays:
-    """Of a user's kernel, whose inducing points are rows, and are saved in any case."""
+    """Of a prior with a user's function. Its inducing points are rows, and saved in any case."""
     classifiers.check_unchanged()
-    inducing = classifiers.inducing
-    return dict(
-        zip(_PROBES, _probes(inducing.process, _few(inducing.points.features)), strict=True)
-    )
+    process = classifiers.inducing.process
+    rows = _few(classifiers.inducing.points.features)
+    if process.mean is None:
+        first, wide, _ = _probes(process, rows)
+        return {"probe": first, "wide_probe": wide}
+    # A ready kernel's features are flat floats, but the mean takes rows as they were given.
+    rows = rows.reshape(len(rows), *classifiers.x.shape[1:]).astype(classifiers.x.dtype)
+    first, wide, mean = _probes(process, rows)
+    return {"probe": first, "wide_probe": wide, "mean_probe": mean, "mean_rows": rows}
 
 
 def _probe_rows(arrays: Arrays) -> np.ndarray:
     """The rows at which a saved process is compared with the one that is given to `load`."""
     if "x" in arrays:  # formats 2 and 3 kept real ones
         return arrays["x"]
+    if "mean_rows" in arrays:
+        return arrays["mean_rows"]
     if "row_shape" in arrays:
         return generator(0).random((NUM_CHECKED_ROWS, *arrays["row_shape"]))
     return _few(arrays["points"])
@@ -56,7 +68,7 @@ def _ready(state: State) -> GaussianProcess:
 
 def _classifiers(inducing: Inducing, x: np.ndarray, *rest: Any) -> InducedClassifiers:
     process, few = inducing.process, _few(x)
-    watch = None if process.frozen else Watch("kernel", lambda: _probes(process, few))
+    watch = None if process.is_frozen else Watch(process.users_part, lambda: _probes(process, few))
     return InducedClassifiers(inducing, x, watch, *rest)
 
 
@@ -86,10 +98,8 @@ class InducedFamily(ProcessFamily):
             inducing.process.at(x),
             inducing.marginals(x),
         )
-        direct = prior.kernel.plainly(
-            prior.params, np.concatenate([points.features, rows.features])
-        )
-        own = np.hstack([at.loadings, rows.explained])
+        direct = inducing.process.plainly(np.concatenate([points.features, rows.features]))
+        own = np.hstack([at.loadings.to_host(), rows.explained])
         cross = np.hstack([inducing.lower[picks], points.explained]) @ own.T
         variances = np.square(own).sum(axis=1) + at.sd**2
         expected = [direct[: len(picks), len(picks) :], np.diag(direct)[len(picks) :] + prior.noise]
@@ -99,6 +109,9 @@ class InducedFamily(ProcessFamily):
         """Also draws whole scores at random rows, whose mean loss must not be plainly higher."""
         self.induced.check_unchanged()
         self._check_moments(_few(rows.x))
+        process = self.induced.inducing.process
+        batch = rows.x[:_MANY_ROWS]
+        check_mean(process, _few(batch), _few(process.users_mean(batch)))
         rng, m = generator(self.options.seed, RESIDUALS, 2), len(rows.x)
         numbers = rng.integers(m, size=_MANY_ROWS if m > _MANY_ROWS else _NUM_SAMPLED)
         distinct, places = np.unique(numbers, return_inverse=True)
@@ -150,9 +163,10 @@ class InducedFamily(ProcessFamily):
         given = prior and Process(as_certified(prior, ready, arrays).with_own_noise(x), x)
         process = given if ready is None else Process(ready, x)
         if given is not None:
-            saved = _probes(process, x) if ready else [arrays.get(name) for name in _PROBES]
+            saved = _probes(process, x) if ready else saved_probes(arrays)
             check_alike(_probes(given, x), saved)
-        inducing = Inducing(process, points, held.particles.shape[1] // len(points))
+        num_scores = held.particles.shape[1] // len(points)
+        inducing = Inducing(process, process.of_features(points), num_scores)
         if ready is None:
             checked = resample(held.counts, NUM_RESTORED_DRAWS)
             both = as_given(inducing.values(held.particles[checked])), held.sites["u"][checked]

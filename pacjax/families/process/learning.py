@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,16 @@ import numpy as np
 import optax
 from jax import Array
 from numpyro.distributions import biject_to, constraints
-from scipy import linalg
 
 from pacjax import devices
 from pacjax.data.arrays import Rows
 from pacjax.data.options import Options
 from pacjax.data.randomness import LEARNING, generator
-from pacjax.families.process.ep import Propagation, Signs, Sites
-from pacjax.families.process.matrices import cholesky, factorise, row_scales
+from pacjax.families.process import tiles
+from pacjax.families.process.covariance import Combinations, Covariance
+from pacjax.families.process.ep import Propagation, Sites
+from pacjax.families.process.factor import factorise, row_scales
+from pacjax.families.process.gaps import Gaps
 from pacjax.families.process.moments import Process
 from pacjax.priors.process import Anchors, GaussianProcess
 from pacjax.progress.bar import in_time, track
@@ -39,30 +41,46 @@ _SHARP = 1e4
 _PER_CUBE, _PER_FEATURE = 8, 10
 
 
-def _evidence(gram: np.ndarray, rows: Rows, noise: float, sites: Sites | None) -> Propagation:
+class Evidence(NamedTuple):
+    """Gaussian sites on the scores, which stand in for the labels."""
+
+    sites: Sites
+    log_mass: float
+
+
+def _whole(cov: Covariance) -> Combinations:
+    return cov.of_rows(np.arange(cov.size))
+
+
+def _evidence(
+    cov: Covariance, mean: np.ndarray, rows: Rows, noise: float, start: Sites | None
+) -> Evidence:
     """A probit likelihood for two classes; for real values, a Gaussian one, which is its own site.
 
     Columns of y are indicators of more classes. Their scale is free, and the likeliest is taken.
+    So they cannot be set against a mean, and what is learned from them is added to it.
     """
-    size = len(gram)
-    problem = Signs(gram, np.zeros(size), np.where(rows.index > 0, 1.0, -1.0), np.ones(size), noise)
-    fit = Propagation(problem, _FREEDOM)
     if (rows.index < 0).all():
-        precisions, y = np.full(size, _SHARP / noise), rows.y.astype(float)
-        lower = cholesky(gram + (noise + 1 / precisions[0]) * np.eye(size))
-        slopes = linalg.cho_solve((lower, True), y)
+        precisions = np.full(cov.size, _SHARP / noise)
+        y = rows.y.astype(float) if rows.y.ndim == 2 else rows.y[:, None] - mean
+        lower = tiles.cholesky(_whole(cov).lower_tiles(noise + 1 / precisions))
+        slopes = lower.solve_twice(y)
         misfit = float(np.vdot(slopes, y))
-        if y.ndim == 2:
-            slopes, misfit = slopes / math.sqrt(misfit / y.size), y.size * math.log(misfit)
-        fit.sites = Sites(slopes, precisions)
-        fit.log_mass = float(-misfit / 2 - y[0].size * np.log(np.diag(lower)).sum())
-        return fit
-    fit.sites = sites or fit.sites
-    for _ in range(1 if sites else _NUM_SWEEPS):
+        if rows.y.ndim == 2:
+            slopes /= math.sqrt(misfit / y.size)
+            misfit = y.size * math.log(misfit)
+        sites = Sites(slopes.reshape(rows.y.shape), precisions)
+        return Evidence(sites, -misfit / 2 - y.shape[1] * lower.log_det)
+    signs = np.where(rows.index > 0, 1.0, -1.0)
+    gaps = Gaps(_whole(cov).scaled(signs), signs * mean[:, 0], np.ones(cov.size), noise)
+    fit = Propagation(gaps, _FREEDOM)
+    if start is not None:
+        fit.sites = start._replace(slopes=signs * start.slopes)
+    for _ in range(_NUM_SWEEPS if start is None else 1):
         fit.sweep(math.inf)
         if fit.change < _SETTLED:
             break
-    return fit
+    return Evidence(fit.sites._replace(slopes=signs * fit.sites.slopes), fit.log_mass)
 
 
 def _fit_params(
@@ -70,9 +88,13 @@ def _fit_params(
 ) -> tuple[GaussianProcess, float]:
     """Climb EP's marginal likelihood. Returns the prior and the likelihood's share of noise."""
     kernel, features = prior.kernel, prior.kernel.features(rows.x)
+    example = features
     declared = kernel.learnable(prior.params, features)
+    first, mean = _moments(prior, rows.x)
+    factorise(first, "The kernel", "")  # refuses what is no covariance
     if not declared:  # only the likelihood's noise is fitted, so the kernel need not be traced
-        features = _gram(prior, rows.x)
+        lower = np.tril(first.to_host())
+        features = lower + np.tril(lower, -1).T
     maps = {name: biject_to(constraint) for name, (_, constraint) in declared.items()}
     size = len(features)
     work = size**2 * (_PER_CUBE * size + _PER_FEATURE * features[0].size)
@@ -86,13 +108,14 @@ def _fit_params(
 
     @jax.jit
     def covariance(free: Any, features: Array) -> tuple[Array, Array]:
-        gram = kernel.matrix(jnp, values(free), features, features) + 0.0 if declared else features
+        gram = features
+        if declared:
+            gram = kernel.covariance(values(free), example)(features, features).astype(float)
         share = _LEAST_NOISE + jnp.exp(free[1])
         return gram, prior.noise + share * jnp.mean(jnp.diag(gram))
 
     @jax.jit
-    def update(free: Any, state: Any, features: Array, slope: Array, sites: Any) -> tuple[Any, Any]:
-        (gradient,) = jax.vjp(lambda f: covariance(f, features), free)[1]((slope, jnp.trace(slope)))
+    def update(free: Any, state: Any, features: Array, sites: Any) -> tuple[Any, Any]:
         roots = jnp.sqrt(sites.precisions)[:, None]
 
         def scaled(free: Any) -> Array:
@@ -102,12 +125,13 @@ def _fit_params(
         seen = scaled(free) @ (sites.slopes / roots)
 
         def value_fn(free: Any) -> Array:
-            """For a line search: the likelihood of the present sites, which has that gradient."""
+            """At EP's fixed point, its gradient is that of a Gaussian likelihood with its sites."""
             lower = jnp.linalg.cholesky(scaled(free))
             misfits = jax.scipy.linalg.solve_triangular(lower, seen, lower=True) ** 2
             return misfits.mean() / 2 + jnp.log(jnp.diag(lower)).mean()
 
-        extra = {"value": value_fn(free), "grad": gradient, "value_fn": value_fn}
+        value, gradient = jax.value_and_grad(value_fn)(free)
+        extra = {"value": value, "grad": gradient, "value_fn": value_fn}
         change, state = optimizer.update(gradient, state, free, **extra)
         return optax.apply_updates(free, change), state
 
@@ -118,7 +142,9 @@ def _fit_params(
         gram, noise = jax.device_get(covariance(free, features))
         with contextlib.suppress(np.linalg.LinAlgError):  # a multiple may leave the valid range
             if np.isfinite(gram).all() and noise > 0:
-                return _evidence(np.asfortranarray(gram), rows, float(noise), None).log_mass
+                return _evidence(
+                    Covariance.of_matrix(gram), mean, rows, float(noise), None
+                ).log_mass
         return -math.inf
 
     best = score(free)
@@ -140,21 +166,19 @@ def _fit_params(
                     "constraint, keep square roots away from zero distance, where they have no "
                     "gradient, or pass an optimizer with smaller steps."
                 )
-            fit = _evidence(np.asfortranarray(gram), rows, float(noise), sites)
-            sites = fit.sites
-            # At EP's fixed point the gradient is that of a Gaussian likelihood with these sites.
-            half = fit.inverse_factor()[0] * np.sqrt(sites.precisions)
-            slopes = sites.slopes.reshape(len(gram), -1)
-            slope = (half.T @ half - slopes @ slopes.T / slopes.shape[1]) / (2 * len(gram))
-            free, state = update(free, state, features, slope, Sites(slopes, sites.precisions))
+            sites = _evidence(Covariance.of_matrix(gram), mean, rows, float(noise), sites).sites
+            by_score = sites._replace(slopes=sites.slopes.reshape(len(gram), -1))
+            free, state = update(free, state, features, by_score)
             tick()
     params = {name: np.asarray(value) for name, value in values(free).items()}
     return dataclasses.replace(prior, params=params), _LEAST_NOISE + math.exp(free[1])
 
 
-def _gram(prior: GaussianProcess, x: np.ndarray) -> np.ndarray:
+def _moments(prior: GaussianProcess, x: np.ndarray) -> tuple[Covariance, np.ndarray]:
+    """The covariance without noise, and the mean."""
     process = Process(dataclasses.replace(prior, noise=0.0), x)
-    return process.gram(process.at(x))
+    points = process.at(x)
+    return process.covariance(points), points.mean
 
 
 def learn(
@@ -168,11 +192,10 @@ def learn(
         rows = Rows(rows.x, indicators, np.full(len(rows.x), -1))
     order = generator(options.seed, LEARNING).permutation(len(rows.x))
     few, rows = rows.take(order[:_MAX_FIT_ROWS]), rows.take(order[:_MAX_ANCHORS])
-    factorise(_gram(prior, few.x), "The kernel")  # refuses what is no covariance
-    with devices.host_float64(), devices.one_blas_thread():
+    with devices.float64(), devices.one_blas_thread():
         prior, share = _fit_params(prior, few, options)
-    gram = _gram(prior, rows.x)
-    noise = share * float(np.mean(row_scales(gram) ** 2))
-    slopes, precisions = _evidence(gram, rows, prior.noise + noise, None).sites
+    cov, mean = _moments(prior, rows.x)
+    noise = share * float(np.mean(row_scales(cov.variances) ** 2))
+    slopes, precisions = _evidence(cov, mean, rows, prior.noise + noise, None).sites
     anchors = Anchors(rows.x, slopes, precisions / (1 + noise * precisions))
     return prior.with_learned(devices.agree(dataclasses.replace(prior, anchors=anchors).learned()))

@@ -1,4 +1,4 @@
-"""Covariances that tell one kernel from another."""
+"""Values that tell one process from another."""
 
 from collections.abc import Callable
 
@@ -8,6 +8,7 @@ from pacjax.data.arrays import evenly_spaced
 from pacjax.families.process.moments import Process
 
 _NUM_COLUMNS = 4
+_NUM_MEAN_ROWS = 256
 # Two length scales differ only between rows about that far apart, and the sample may have no such
 # pair. So rows are also moved these shares of the way to another row, and beyond it.
 _INWARD, _OUTWARD = 0.5 ** np.arange(1, 31), 2.0 ** np.arange(1, 31)
@@ -28,22 +29,31 @@ def read(process: Process, x: np.ndarray) -> np.ndarray:
     features = process.features(x)
     picks = evenly_spaced(len(x), 2 * _NUM_COLUMNS)
     starts, ends = features[picks[::2]], features[picks[::-2]]
-    parts = [process.kernel(features, starts)]
+    parts = [process.pairs.on_host(features, starts)]
     if features.dtype.kind == "f":  # whole numbers may be indices
         for shares in (_INWARD, _OUTWARD):
             moved = starts + np.multiply.outer(shares, ends - starts)
 
             def ladder(moved: np.ndarray = moved) -> np.ndarray:
-                columns = [process.tile(moved[:, j], starts[[j]]) for j in range(_NUM_COLUMNS)]
+                columns = [
+                    process.pairs.on_host(moved[:, j], starts[[j]]) for j in range(_NUM_COLUMNS)
+                ]
                 return np.hstack(columns)
 
             parts.append(_or_nan(ladder, moved.shape[:2]))
     return np.concatenate(parts)
 
 
+def of_mean(process: Process, x: np.ndarray) -> np.ndarray:
+    """One row of the user's mean at a spread of ``x``. It is empty if there is no mean."""
+    if process.mean is None:
+        return np.zeros((1, 0))
+    return process.users_mean(x[np.unique(evenly_spaced(len(x), _NUM_MEAN_ROWS))]).reshape(1, -1)
+
+
 def alike(found: np.ndarray, saved: np.ndarray) -> bool:
     """Up to another machine's rounding. The first row sets the least scale that counts."""
     if found.shape != saved.shape:
         return False
-    sizes = np.nan_to_num(np.abs(saved), posinf=0).max(axis=1, keepdims=True)
+    sizes = np.nan_to_num(np.abs(saved), posinf=0).max(axis=1, keepdims=True, initial=0)
     return bool(np.isclose(found, saved, 0, _SLACK * (sizes + sizes[0]), equal_nan=True).all())

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.linalg import lapack
 
-from pacjax.families.process.matrices import row_scales
+from pacjax.families.process.factor import row_scales
 
 # The most rows that are drawn jointly, which costs their cube.
 JOINT_ROWS = 2048
@@ -15,7 +15,7 @@ def draw_residuals(
     gram: np.ndarray, loadings: np.ndarray, num_draws: int, rng: np.random.Generator
 ) -> np.ndarray:
     """(draws, rows), with the covariance ``gram`` less what the rows' ``loadings`` explain."""
-    scales = row_scales(gram)
+    scales = row_scales(np.diag(gram))
     left = (gram - loadings @ loadings.T) / np.outer(scales, scales)
     if left.diagonal().max() <= _NEGLIGIBLE:
         return np.zeros((num_draws, len(left)))

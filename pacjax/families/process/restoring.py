@@ -19,6 +19,8 @@ def as_certified(
         if prior.kernel.needs_reference:
             raise mismatch("the saved kernel is a user's own")
         return prior.with_learned(learned) if prior.describe() is None else prior
+    if prior.mean is not None:
+        raise mismatch("the saved prior has no mean")
     if ready.anchors is None and not prior.kernel.needs_reference:
         return prior
     if type(prior.kernel) is not type(ready.kernel):
@@ -28,10 +30,19 @@ def as_certified(
     return prior if ready.anchors is None else prior.with_learned(ready.learned())
 
 
+def saved_probes(arrays: Arrays) -> list[np.ndarray | None]:
+    """Of a prior that holds a user's function. None stands for one that the file predates."""
+    return [
+        arrays.get("probe"),
+        arrays.get("wide_probe"),
+        arrays.get("mean_probe", np.zeros((1, 0))),
+    ]
+
+
 def check_alike(found: Sequence[np.ndarray], saved: Sequence[np.ndarray | None]) -> None:
     pairs = zip(found, saved, strict=True)
     if not all(old is None or probes.alike(new, old) for new, old in pairs):
         raise ValueError(
-            "This prior's covariances are not those of the saved result. Pass the prior that "
-            "was certified, with the same kernel and noise."
+            "This prior's means or covariances are not those of the saved result. Pass the prior "
+            "that was certified, with the same kernel, noise and mean."
         )

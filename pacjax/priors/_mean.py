@@ -1,0 +1,142 @@
+"""A user's ``mean=``: a fixed function of the rows, which is added to a prior's scores."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pacjax import devices
+from pacjax.data.arrays import as_traced, as_working, evenly_spaced, padded
+from pacjax.tracing.compiled import Shared
+from pacjax.tracing.program import Program, afresh, if_it_runs
+
+Mean = Callable[[Any], Any]
+
+# The rows in one call.
+_CHUNK_ROWS = 512
+# The rows at which a batch is compared with its rows one by one.
+_NUM_PROBE_ROWS = 24
+# Of the largest score: a model in float32 may round a row that differently in another batch.
+_SLACK = 1e-4
+
+
+def checked_mean(mean: Any) -> Mean | None:
+    if mean is not None and not callable(mean):
+        raise TypeError(
+            f"mean must be a function that gives scores for a batch of rows, but is "
+            f"{type(mean).__name__}. It is also needed at new rows, so an array will not do. For a "
+            "scikit-learn model, pass its decision_function."
+        )
+    return mean
+
+
+def _as_scores(values: Any, num_rows: int) -> Any:
+    """(rows,) for two classes, which share one score; else (rows, classes)."""
+    if values.ndim not in (1, 2) or len(values) != num_rows:
+        raise ValueError(
+            f"mean(x) must give a score for each row, or a row of scores for each class, but for "
+            f"{num_rows} rows it gave shape {values.shape}."
+        )
+    if values.ndim == 1 or values.shape[1] > 2:
+        return values
+    return values[:, 0] if values.shape[1] == 1 else values[:, 1] - values[:, 0]
+
+
+def _on_host(mean: Mean, x: np.ndarray) -> np.ndarray:
+    return _as_scores(np.asarray(mean(np.array(x)), np.float64), len(x))
+
+
+def _traced(mean: Mean, x: Any) -> Array:
+    return _as_scores(jnp.asarray(mean(x), float), len(x))
+
+
+def _is_traceable(mean: Mean, x: Any) -> bool:
+    with afresh():
+        return (
+            if_it_runs(lambda: jax.eval_shape(lambda rows: jnp.asarray(mean(rows)), x)) is not None
+        )
+
+
+def mean_in_a_model(mean: Mean, x: Array) -> Array:
+    """Under JAX's tracing. A function that is not written in JAX is called back on the host."""
+    if _is_traceable(mean, x):
+        return _traced(mean, x)
+    row_shape = x.shape[1:]
+    score_shape = _on_host(mean, np.ones((2, *row_shape), x.dtype)).shape[1:]
+    dtype = devices.working_dtype()
+
+    def any_batch(rows: Any) -> np.ndarray:
+        leading = rows.shape[: rows.ndim - len(row_shape)]
+        scores = _on_host(mean, np.reshape(rows, (-1, *row_shape)))
+        return scores.reshape(*leading, *score_shape).astype(dtype)
+
+    expected = jax.ShapeDtypeStruct((len(x), *score_shape), dtype)
+    return jax.pure_callback(any_batch, expected, x, vmap_method="expand_dims")
+
+
+@Shared
+def _each_row(program: Program, x: Array) -> Array:
+    return jax.vmap(program)(x)
+
+
+def means_agree(first: np.ndarray, second: np.ndarray) -> bool:
+    size = np.abs(np.nan_to_num(first, posinf=0, neginf=0)).max()
+    return first.shape == second.shape and np.allclose(second, first, 0, _SLACK * size, True)
+
+
+class FrozenMean:
+    """A process's mean, for rows like those of ``x``. In JAX it is computed one row at a time."""
+
+    @devices.float64()
+    def __init__(self, mean: Mean, x: np.ndarray) -> None:
+        self._mean = mean
+        probe = as_working(x[evenly_spaced(len(x), _NUM_PROBE_ROWS)], np.float64)
+        self._dtype = probe.dtype
+        self.program: Program | None = None
+        if _is_traceable(mean, probe):
+            jax.eval_shape(
+                lambda rows: _traced(mean, rows), probe
+            )  # a wrong shape shows in a batch
+            self.program = Program.of(
+                lambda row: _traced(mean, row[None])[0], np.ones_like(probe[0])
+            )
+        self.is_frozen = self.program is not None and not self.program.structure.opaque
+        """If not, it runs the user's Python, which may change."""
+        if self.is_frozen:
+            alone = self(probe)
+        else:
+            alone = np.concatenate([self(row[None]) for row in probe])
+        if not means_agree(self.plainly(probe), alone):
+            raise ValueError(
+                "mean(x) gives a row other scores in a batch than alone, so it depends on other "
+                "rows (as with x.mean(0) or batch statistics) or on random numbers (as with "
+                "dropout), and the prior would not be fixed. Use constants."
+            )
+        self.score_shape = alone.shape[1:]
+
+    @devices.float64()
+    def plainly(self, x: np.ndarray) -> np.ndarray:
+        """By one direct call, to check the rest against."""
+        rows = as_working(x, np.float64)
+        if self.program is None:
+            return _on_host(self._mean, rows)
+        return _on_host(lambda rows: self._mean(jnp.asarray(rows)), rows)
+
+    def rows(self, x: np.ndarray) -> np.ndarray:
+        """In the type that `program` takes."""
+        return as_traced(as_working(x, np.float64), self._dtype, "mean", "x")
+
+    @devices.float64()
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        """(rows,) or (rows, classes), which need not be finite."""
+        parts = []
+        for part in devices.spans(len(x), _CHUNK_ROWS):
+            if self.program is None:
+                parts.append(_on_host(self._mean, as_working(x[part], np.float64)))
+            else:
+                scores = _each_row(self.program, padded(self.rows(x[part]), _CHUNK_ROWS))
+                parts.append(np.asarray(scores)[: part.stop - part.start])
+        return np.concatenate(parts)
