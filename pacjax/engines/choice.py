@@ -85,7 +85,8 @@ def _weigh(exact: Lineup, fitted: Lineup, problem: Problem) -> Lineup:
         return fitted._replace(forgone=exact)
     share = _ROUGH_RIVALS_TIME if engine.is_rough() else _RIVALS_TIME
     is_cheap = fitted.seconds(problem) < share * seconds
-    if engine.rivals(problem) and (is_cheap or budget < _SAFE * seconds):
+    is_wanted = is_cheap or budget < _SAFE * seconds or exact.engines[0].needs_rival(problem)
+    if engine.rivals(problem) and is_wanted:
         return exact._replace(rival=Lineup(fitted.method, [engine]))
     return exact
 

@@ -162,6 +162,8 @@ class Goal(NamedTuple):
     patience: float = math.inf
     """The set may be given up once its bound must be this many times a soft target's."""
     soft: Glimpse | None = None
+    rival: float = math.inf
+    """The bound of a fitted engine that was asked first."""
 
 
 class Forecast(NamedTuple):
@@ -208,7 +210,7 @@ class Engine(abc.ABC):
 
     @staticmethod
     def supports(problem: Problem) -> bool:
-        """Like the four that follow, it decides how δ is spent, so may read no row's content."""
+        """Like the five that follow, it decides how δ is spent, so may read no row's content."""
         return True
 
     @staticmethod
@@ -230,6 +232,11 @@ class Engine(abc.ABC):
     def rivals(problem: Problem) -> bool:
         """Of a fitted engine: whether its forecast may be set against an exact engine's."""
         return True
+
+    @staticmethod
+    def needs_rival(problem: Problem) -> bool:
+        """Of an exact engine: whether under ``"auto"`` it leaves soft targets to a fitted one."""
+        return False
 
     @abc.abstractmethod
     def pilot(self, goal: Goal) -> Candidate | None:

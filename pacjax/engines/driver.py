@@ -150,11 +150,11 @@ def _ask(engines: list[Engine], goal: Goal) -> tuple[int, Candidate]:
 def _choose(engines: list[Engine], limit: Aim, rival: float) -> Pick:
     """The policy for targets, given a rival's bound."""
     if not isinstance(limit, str):
-        return Pick(*_ask(engines, Goal(limit)))
+        return Pick(*_ask(engines, Goal(limit, rival=rival)))
     options = engines[0].problem.options
     # Any favour for the version space would put a step into a sweep, where it is given up.
     patience = 1.0 if options.is_compared else _PATIENCE[limit]
-    place, hard = _ask(engines, Goal(0.0, patience))
+    place, hard = _ask(engines, Goal(0.0, patience, rival=rival))
     bound, glimpse, _, assured, *_ = hard.forecast
     is_favoured = assured and not options.is_compared
     # A version space that is always in reach is kept up to the error of a random guess.
@@ -164,7 +164,7 @@ def _choose(engines: list[Engine], limit: Aim, rival: float) -> Pick:
         enough = min(enough, patience * glimpse.bound, patience * rival)
     if limit == "auto" and bound < enough:
         return Pick(place, hard, patience, (_TRY_BEST,) * (bound > patience * glimpse.bound))
-    other, soft = _ask(engines, Goal(None, soft=glimpse))
+    other, soft = _ask(engines, Goal(None, soft=glimpse, rival=rival))
     keep = bound < math.inf and bound <= patience * min(soft.forecast.bound, rival)
     return Pick(place, hard, patience) if keep else Pick(other, soft)
 

@@ -4,6 +4,7 @@ Each column is placed against its own values on a few rows that are not certifie
 """
 
 import dataclasses
+import functools
 import math
 from typing import ClassVar, Self
 
@@ -39,6 +40,7 @@ class Tabular(Kernel):
     def referred_to(self, x: np.ndarray) -> Self:
         return dataclasses.replace(self, reference=np.sort(super().features(x), axis=0))
 
+    @functools.cached_property
     def _levels(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each column's distinct values, and their shares of the reference."""
         assert self.reference is not None, "a family refers its kernel before any use"
@@ -46,7 +48,7 @@ class Tabular(Kernel):
         return [(knots, counts / counts.sum()) for knots, counts in found]
 
     def ranks(self, x: np.ndarray) -> np.ndarray:
-        pairs = zip(super().features(x).T, self._levels(), strict=True)
+        pairs = zip(super().features(x).T, self._levels, strict=True)
         ranks = [_placed(values, knots, p.cumsum() - p / 2) for values, (knots, p) in pairs]
         return _RANK_SCALE * (np.stack(ranks, axis=1) - 0.5)
 
@@ -74,7 +76,7 @@ class Additive(_Explicit):
 
     def features(self, x: np.ndarray) -> np.ndarray:
         x, parts = super().features(x), [np.ones((len(x), 1)), self.ranks(x)]
-        graded = [(j, knots, p) for j, (knots, p) in enumerate(self._levels()) if len(knots) > 2]
+        graded = [(j, knots, p) for j, (knots, p) in enumerate(self._levels) if len(knots) > 2]
         most = min(_NUM_PIECES, (_MOST_FEATURES - 1 - x.shape[1]) // max(len(graded), 1))
         for j, knots, shares in graded if self.bend and most > 1 else ():
             # By distinct values, so that a column that is mostly zero keeps its pieces.

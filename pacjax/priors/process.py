@@ -84,7 +84,8 @@ class GaussianProcess:
         """Plain JSON and arrays for `rebuild`, or None if it is not a ready prior."""
         if (name := self.name) is None:
             return None
-        fields = vars(self.kernel).items()
+        kernel: Any = self.kernel
+        fields = [(field.name, getattr(kernel, field.name)) for field in dataclasses.fields(kernel)]
         arrays = {f"kernel_{n}": value for n, value in fields if isinstance(value, np.ndarray)}
         settings = {n: value for n, value in fields if not isinstance(value, np.ndarray)}
         return {"kernel": name, "settings": settings, "noise": self.noise}, arrays | self.learned()

@@ -20,7 +20,7 @@ _MAX_PROGRAMS = 26
 # A prior also leaves some 5 MB in JAX's own caches. They are emptied after this many new programs.
 _MAX_NEW = 64
 _lock = threading.Lock()
-_made = {"at the last tidying": 0, "at the last emptying": 0}
+_made = {"at the last emptying": 0}
 
 
 @functools.lru_cache(_MAX_PROGRAMS)
@@ -40,9 +40,17 @@ def tidy() -> None:
     if count - _made["at the last emptying"] > _MAX_NEW:
         _made["at the last emptying"] = count
         jax.clear_caches()
-    # The compiler's threads each free tens of megabytes, which glibc would hold on to.
-    if count != _made["at the last tidying"] and platform.libc_ver()[0] == "glibc":
-        _made["at the last tidying"] = count
+    release_memory()
+
+
+@functools.cache
+def _is_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
+
+
+def release_memory() -> None:
+    """XLA's threads each free tens of megabytes, which glibc would hold on to."""
+    if _is_glibc():
         ctypes.CDLL(None).malloc_trim(0)
 
 

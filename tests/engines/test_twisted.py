@@ -71,7 +71,7 @@ def starved_runs(plan, num_repeats, rng):
 def test_the_version_spaces_of_all_labelings_fill_the_prior(name):
     """Two particles and random sites. The same runs show that the test sees each mistake."""
     cov, target, price, blur = TARGETS[name]
-    rng, num_repeats = np.random.default_rng(0), 250
+    rng, num_repeats = np.random.default_rng(0), 1500 if name == "blurred" else 400
     proper, without_potential, without_dead = np.zeros((3, num_repeats))
     for labels in itertools.product((0, 1), repeat=3):
         latent = latent_of(cov, labels, np.array([[0.3], [0.0], [-0.2]]))
@@ -99,7 +99,7 @@ def test_the_version_spaces_of_three_classes_fill_the_prior(name):
     A soft target must also weigh the hypotheses that err: each has one error on six labelings.
     """
     cov, target, price, blur = TARGETS[name]
-    rng, num_repeats = np.random.default_rng(0), 150
+    rng, num_repeats = np.random.default_rng(0), 300 if name == "blurred" else 150
     mean = 0.3 * np.random.default_rng(1).normal(size=(3, 3))
     proper, squares, one_error = np.zeros((3, num_repeats))
     for labels in itertools.product(range(3), repeat=3):

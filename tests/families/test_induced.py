@@ -112,7 +112,7 @@ def test_the_guard_withholds_a_faulty_certificate(owner, name, fault, message, m
 def test_a_kernel_that_is_no_covariance_is_refused():
     prior = priors.gp(lambda a, b: 1.0 * (cdist(a, b) < 2))
     with pytest.raises(ValueError, match="not positive semidefinite"):
-        pacjax.analyze(prior, X, LABELS[3], effort=0.05)
+        pacjax.analyze(prior, X, LABELS[3], method="variational", effort=0.05)
 
 
 @pytest.mark.parametrize("traced", [False, True], ids=["NumPy", "JAX"])
@@ -124,7 +124,8 @@ def test_an_own_kernel_is_known_again_on_loading(traced, tmp_path):
 
         return priors.gp(in_jax if traced else functools.partial(bell, scale=scale), noise=noise)
 
-    result, path = pacjax.analyze(prior(SCALE), X, LABELS[3], effort=0.05), tmp_path / "own.nc"
+    result = pacjax.analyze(prior(SCALE), X, LABELS[3], method="variational", effort=0.05)
+    path = tmp_path / "own.nc"
     assert result.bound == pytest.approx(fitted(3).bound, abs=0.02)
     result.save(path)
     loaded = pacjax.load(path, prior(SCALE))

@@ -79,6 +79,6 @@ def test_tiles_are_float64_whatever_jax_is_set_to_and_own_their_memory():
 
 def test_a_refusal_names_a_size_that_fits(monkeypatch):
     monkeypatch.setattr("pacjax.families.process.memory._memory", lambda: 1e9)
-    with pytest.raises(ValueError, match="2,000 rows of 10 classes .* enough for 1,223 rows"):
+    with pytest.raises(ValueError, match=r"2,000 rows of 10 classes .* enough for 1,230 rows"):
         check_memory(2000, "", gaps_per_row=9)
-    assert has_room(1223, 9) and not has_room(1224, 9)
+    assert has_room(1230, 9) and not has_room(1231, 9)

@@ -1,15 +1,19 @@
+import dataclasses
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from scipy import stats
 from sklearn.gaussian_process import kernels
 
 import pacjax
 from pacjax import priors
 from pacjax.families.process.moments import Process
+from pacjax.priors._limits import arc
 from pacjax.priors.process import rebuild
 
 X = np.random.default_rng(0).normal(size=(20, 36))
@@ -34,6 +38,52 @@ def test_nngp_matches_a_wide_network():
         units = np.maximum(np.linalg.cholesky(cov) @ rng.normal(size=(4, 400_000)), 0)
     wide = 1.5 * units @ units.T / units.shape[1] + 0.2
     np.testing.assert_allclose(gram(priors.nngp(2, 1.5, 0.2), X[:4]), wide, rtol=0.02)
+
+
+def test_the_arc_is_exact_to_rounding_and_has_a_gradient_everywhere():
+    cosines = np.r_[np.linspace(-1, 1, 2001), 1 - 1e-12, 1e-12 - 1]
+    exact = np.sqrt((1 - cosines) * (1 + cosines)) + np.arccos(-cosines) * cosines
+    with jax.enable_x64():
+        values, slopes = jax.jit(jax.vmap(jax.value_and_grad(arc)))(cosines)
+    np.testing.assert_allclose(values, exact, rtol=0, atol=2e-15)
+    np.testing.assert_allclose(slopes, np.arccos(-cosines), rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("shape", "depth", "kernel_size", "stride"),
+    [((14, 13), 2, 5, 2), ((8, 7, 3), 3, 2, 1), ((9, 9), 1, 4, 3)],
+)
+@pytest.mark.slow
+def test_cnn_gp_is_the_covariance_of_a_wide_cnn(shape, depth, kernel_size, stride):
+    """Given the filters, the scores of 400 classes are independent draws of the last layer.
+
+    The standard errors come from the networks' spread, and 4.5 of them give false alarms of 1e-4.
+    """
+    rng = np.random.default_rng(0)
+    images = rng.normal(size=(4, *shape)) * rng.random((4, shape[0], *[1] * (len(shape) - 1)))
+    images[1] += images[0]
+    images[3] *= 0.1  # so that the biases count
+    network = priors.cnn(shape, (128,) * depth, kernel_size, stride)
+    network = dataclasses.replace(network, num_classes=400)
+
+    def covariance(key):
+        scores = numpyro.handlers.seed(network, key)(images)
+        return scores @ scores.T / 400
+
+    each = np.asarray(jax.lax.map(covariance, jax.random.split(jax.random.key(0), 200)))
+    limit = gram(priors.cnn_gp(shape, depth, kernel_size, stride), images)
+    errors = stats.sem(each, axis=0)
+    assert (np.abs(each.mean(axis=0) - limit) < 4.5 * errors).all()
+    assert (errors < 0.02 * limit).all()
+
+
+def test_cnn_gp_in_many_blocks_is_the_same_as_pair_by_pair():
+    images = np.random.default_rng(0).random((150, 784))
+    prior = priors.cnn_gp((28, 28))
+    picks = [0, 63, 64, 149]
+    np.testing.assert_allclose(
+        gram(prior, images)[np.ix_(picks, picks)], gram(prior, images[picks])
+    )
 
 
 def test_nngp_gives_a_blank_row_no_variance():
@@ -97,9 +147,10 @@ def test_manifold_knows_the_arms_of_a_spiral(num_unlabelled):
         priors.rbf(np.arange(1, 37), noise=0.1),
         priors.nngp(3, 1.5, 0),
         priors.conv_gp((6, 6)),
+        priors.cnn_gp((6, 6), 2, 3, 1),
         priors.manifold(X[::-1] ** 2, num_neighbours=3),
     ],
-    ids=["rbf", "nngp", "conv_gp", "manifold"],
+    ids=["rbf", "nngp", "conv_gp", "cnn_gp", "manifold"],
 )
 def test_a_description_rebuilds_the_prior(prior):
     description, arrays = prior.describe()
@@ -129,6 +180,8 @@ def by_spread(a, b):
         (lambda: priors.rbf(noise=-1), "noise"),
         (lambda: priors.nngp(1.5), "depth"),
         (lambda: priors.conv_gp((4, 4)), r"image_shape is \(4, 4\)"),
+        (lambda: priors.cnn_gp((6, 6)), "too small for this network: convolution 2"),
+        (lambda: priors.cnn_gp((5, 5), 1), r"image_shape is \(5, 5\)"),
         (lambda: priors.conv_gp(28), "image_shape must be"),
         (lambda: priors.manifold(X), "20 of the 20 certified rows"),
         (lambda: priors.manifold(X[:, :5]), "36 columns"),

@@ -93,7 +93,9 @@ def test_each_prior_for_tables_wins_where_it_should():
 def test_ten_classes_of_digits(tmp_path):
     x, y = load_digits(return_X_y=True)
     prior = priors.images((8, 8))["shapes"]
-    result = pacjax.analyze(prior, x[:1200], y[:1200], test=(x[1200:], y[1200:]), effort=0.1)
+    result = pacjax.analyze(
+        prior, x[:1200], y[:1200], test=(x[1200:], y[1200:]), effort=0.1, method="variational"
+    )
     assert result.vote_test_loss < result.test_loss < result.bound < 0.27
     result.save(tmp_path / "digits.nc")
     np.testing.assert_array_equal(pacjax.load(tmp_path / "digits.nc").predict(x), result.predict(x))

@@ -14,6 +14,7 @@ from pacjax.engines.contract import Candidate, Engine, Forecast, Goal, Plan, Pro
 from pacjax.families.model.family import ModelFamily
 from pacjax.families.process.family import ProcessFamily
 from pacjax.progress.clock import Clock
+from pacjax.tracing.compiled import release_memory
 
 if TYPE_CHECKING:
     from pacjax.engines.gaussian.design import Linear
@@ -79,7 +80,9 @@ class GaussianEngine(Engine):
 
     def pilot(self, goal: Goal) -> Candidate | None:
         with devices.one_blas_thread():
-            return self._pilot()
+            found = self._pilot()
+        release_memory()
+        return found
 
     def _pilot(self) -> Candidate | None:
         # optax is slow to import
@@ -110,7 +113,9 @@ class GaussianEngine(Engine):
             space, linear = found
         else:
             return None
+        release_memory()
         design = Design(linear, rows, weights, order, loss, self.tick, final=True)
+        release_memory()
         # The certificate passes over the rows as the design did.
         spare = clock.left - _CERTIFYING * design.seconds
         fitter = Fitter(design, event, -space.log_share, options.effort, Clock(_FIT_TIME * spare))

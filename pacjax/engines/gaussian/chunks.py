@@ -20,6 +20,8 @@ from pacjax.families.losses import Loss
 
 # A lead counts as no less and no more than these many deviations, which keeps products normal.
 _FARTHEST = 6.0
+# ln of the least chance that bends the log loss, for the same reason.
+_LEAST_LOG = -30.0
 # The nodes at which a user's loss is read, for one score and for several.
 _FEW_NODES = 64
 _MANY_NODES = 256
@@ -89,7 +91,7 @@ def _errors(means: Array, variances: Array) -> Array:
     z = jnp.clip(means * jax.lax.rsqrt(variances), -_FARTHEST, _FARTHEST)
     # Just short of erf, so that the logarithm stays finite.
     right = (1 + (1 - 1e-6) * jax.lax.erf(z / math.sqrt(2))) / 2 + 5e-7
-    return -jnp.expm1(jnp.log(right).sum(axis=-1))
+    return 1 - right[..., 0] if right.shape[-1] == 1 else -jnp.expm1(jnp.log(right).sum(axis=-1))
 
 
 def risks(means: Array, spread: Spread) -> Array:
@@ -108,6 +110,9 @@ def risks(means: Array, spread: Spread) -> Array:
 def log_losses(chunks: Chunk, means: Array) -> tuple[Array, Array]:
     """The convex loss that starts a fit, and the diagonal of its curvature."""
     size = means.shape[-1]
+    if chunks.own is None and size == 1:
+        shares = jax.nn.sigmoid(-jnp.minimum(jnp.abs(means), -_LEAST_LOG))
+        return jax.nn.softplus(-means[..., 0]), shares * (1 - shares)
     zeros = jnp.zeros_like(means[..., :1])
     if chunks.own is None:
         logs = jax.nn.log_softmax(jnp.concatenate([-means, zeros], axis=-1))
@@ -116,7 +121,7 @@ def log_losses(chunks: Chunk, means: Array) -> tuple[Array, Array]:
         logs = jax.nn.log_softmax(jnp.concatenate([zeros, means], axis=-1) if size == 1 else means)
         losses = -(logs * chunks.own).sum(axis=-1)
         logs = logs[..., -size:]
-    shares = jnp.exp(jnp.maximum(logs[..., :size], -30))
+    shares = jnp.exp(jnp.maximum(logs[..., :size], _LEAST_LOG))
     return losses, shares * (1 - shares)
 
 

@@ -42,6 +42,7 @@ _SAMPLE_VALUES = 1 << 26
 _STRIPES_AT_ONCE = 2
 # Of a typical score's variance: the least that a reading has, which keeps quotients finite.
 _LEAST_VARIANCE = 1e-14
+_ALIGNMENT = 64
 DRAWS_AT_ONCE = 24
 
 
@@ -121,6 +122,14 @@ def _directions(linear: Linear, numbers: np.ndarray) -> tuple[np.ndarray, float]
 def _whitened(linear: Linear, numbers: np.ndarray) -> Tiles:
     values = linear.at(numbers, None).values
     return values if linear.whitener is None else values.product(linear.whitener)
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """JAX on a CPU takes such an array as it is, and would copy any other."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def _power_of_two(size: float) -> int:
@@ -203,7 +212,7 @@ class Design:
         held_turn = Tiles.of(turn / self._unit, (side, side))
         per_row = self.num_readings // self.num_rows
         num_loaded = per_row if linear.num_columns == 1 else 1
-        loadings = np.zeros((self.places.size, num_loaded, self.shape[1]), self.dtype)
+        loadings = _aligned_zeros((self.places.size, num_loaded, self.shape[1]), self.dtype)
         offsets = np.zeros((self.places.size, per_row), self.dtype)
         residuals = np.ones_like(offsets)
         filled = np.flatnonzero(self.places >= 0)

@@ -21,6 +21,7 @@ from pacjax.engines.gaussian.posterior import Posterior
 from pacjax.engines.gaussian.readings import Curvature
 from pacjax.engines.gaussian.steps import Shape, Survey
 from pacjax.progress.clock import NO_LIMIT, Clock
+from pacjax.tracing.compiled import release_memory
 
 # The log loss's first sharpness, over a typical score.
 _FIRST_SHARPNESS = 4.0
@@ -50,10 +51,14 @@ _ROWS_PER_TOP = 4
 _TOP_PER_COLUMN = 96
 # within these limits.
 _TOP_SIZES = (512, 1280)
+# A scout has fewer, but no fewer than this: on small tables it then shares its compiled code.
+_FEWEST_TOP = 256
 # The multiply-adds that a round may spend on them.
 _TOP_WORK = 2e10
 # The step in their number for each column.
 _TOP_STEP = 16
+# From this many entries, the matrices that a round frees are worth handing back to the system.
+_LARGE_MATRIX = 1 << 19
 # Of a time budget, the most that the log losses get.
 _START_SHARE = 0.55
 
@@ -99,6 +104,7 @@ def _num_top(design: Design, thoroughness: float) -> int:
     affordable = math.sqrt(thoroughness * _TOP_WORK / design.num_readings)
     wanted = max(design.num_rows / _ROWS_PER_TOP, _TOP_PER_COLUMN * num_columns)
     most = np.clip(wanted, *_TOP_SIZES) * min(thoroughness, 1) ** 0.5
+    most = max(most, _FEWEST_TOP)
     top = min(most / num_columns, affordable)
     return min(max(int(top if top < _TOP_STEP else top - top % _TOP_STEP), 1), width)
 
@@ -180,6 +186,8 @@ class Fitter:
         self.best = min(self.best, fit, key=lambda one: one.bound)
         self._round_seconds = self._clock.used - began
         design.tick()
+        if shape.root.top.size >= _LARGE_MATRIX:
+            release_memory()
         return fit
 
     def _rounds(self, most: int, clock: Clock) -> Iterator[int]:
@@ -189,23 +197,25 @@ class Fitter:
         """Climb through ever sharper log losses, which are convex. It needs classes."""
         sharpness = _FIRST_SHARPNESS / self.design.scale
         fit = self.best
-        best = None
+        least_bound = math.inf
+        its_kl = 0.0
         for rung in self._rounds(_MOST_RUNGS, self._clock.part(_START_SHARE)):
             added = _SHARPER if rung else _BENDING_SHARE
             fit = self._round(fit, 0.0, added, _SHARPER**-0.5, 1.0, sharpness)
-            if best is None or fit.bound < best.bound:
-                best = fit
-            elif fit.kl > _KL_GROWTH * best.kl + _KL_SLACK:
+            if fit.bound < least_bound:
+                least_bound = fit.bound
+                its_kl = fit.kl
+            elif fit.kl > _KL_GROWTH * its_kl + _KL_SLACK:
                 break
             sharpness *= _SHARPER
 
     def fit(self, num_rounds: int, has_classes: bool) -> Fitted:
         """The best after at most that many rounds on the bound itself."""
         with self._precision():
-            prior = self.best
+            at_prior = self.best.bound
             if has_classes:
                 self._start()
-            is_cold = self.design.loss is not None or self.best is prior
+            is_cold = self.design.loss is not None or self.best.bound == at_prior
             warmth = _WARM_PRICE if is_cold else 0.0
             fit = self._assess(self.best.mean, self.best.shape, 0.0)
             bounds: list[float] = []

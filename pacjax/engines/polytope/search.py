@@ -112,14 +112,16 @@ class Trials:
         self._last: Prepared | None = None
         self._least_cost = min(latent.counts[latent.counts > 0].min(), 1.0)
 
-    def find(self, goal: Goal) -> Trial | None:
-        """None if the goal was missed."""
+    def find(self, goal: Goal, leaves_soft: bool) -> Trial | None:
+        """None if the goal was missed. ``leaves_soft`` takes the rival for the best soft target."""
         if goal.limit is None:
             return self._soft
         if goal.limit < self.latent.num_unavoidable:
             self.fewest_errors = self.latent.num_unavoidable
             return None
-        if goal.patience < math.inf and not self.regular and self._soft:
+        if leaves_soft:
+            self.glimpse = Glimpse(goal.rival)
+        elif goal.patience < math.inf and not self.regular and self._soft:
             self.glimpse = Glimpse(self._soft.bound, self._soft.mean_errors / self.num_rows)
         return self._toward_set(goal.limit, goal.patience)
 
@@ -242,7 +244,7 @@ class Trials:
                 else:
                     fit = self._fit(blur, math.inf, None)
                     most = _EP_SLACK * patience * self.glimpse.bound
-                    if self.regular and patience < math.inf:
+                    if self.regular and patience < math.inf and most == math.inf:
                         self.glimpse = self._one_flip(fit)
                     elif self.events.hard_bound(-fit.log_mass) > most:
                         break  # less blur would leave less mass still

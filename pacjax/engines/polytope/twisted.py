@@ -48,9 +48,7 @@ _FEWEST_CUBES = 1.5
 _USUAL_CUBES = 2.5
 _AMPLE_CUBES = 8
 # For the forecast: the runs' seconds for each gap.
-_SECONDS_BY_GAP = 1e-3
-# And the seconds that compiling takes.
-_COMPILING = 2.0
+_SECONDS_BY_GAP = 4e-3
 # A fit for left-out copies: its most sweeps,
 _MOST_SWEEPS = 30
 # the change of its sites at which it has settled,
@@ -119,7 +117,12 @@ class Twisted(Engine):
             return math.inf
         num_gaps = num_rows * per_row
         factorising = _USUAL_CUBES * num_gaps**3 / devices.float64_capacity().float64_rate
-        return _COMPILING + _SECONDS_BY_GAP * num_gaps + factorising
+        return _SECONDS_BY_GAP * num_gaps + factorising
+
+    @staticmethod
+    def needs_rival(problem: Problem) -> bool:
+        """With many classes its soft targets take many sweeps, and gain little on a fitted one."""
+        return _gaps_per_row(problem) > 1
 
     @functools.cached_property
     def _trials(self) -> Trials:
@@ -142,12 +145,15 @@ class Twisted(Engine):
     def pilot(self, goal: Goal) -> Candidate | None:
         if self.problem.options.loss is not None or not self.supports(self.problem):
             return None
+        leaves_soft = goal.rival < math.inf and self.needs_rival(self.problem)
+        if leaves_soft and goal.limit is None:
+            return Candidate(Forecast(math.inf), lambda: self._freeze(None))
         self._check_time()
         trials = self._trials
         latent = trials.latent
         size = latent.num_gaps
         rank = latent.num_noise
-        trial = devices.agree(trials.find(goal))
+        trial = devices.agree(trials.find(goal, leaves_soft))
         if trial is None:
             doubtful = goal.limit is None or goal.limit >= latent.num_unavoidable
         else:
@@ -156,6 +162,7 @@ class Twisted(Engine):
             num_particles = _size_up(size, trial.variance, 1)[0].size
             doubtful = thin or not trial.variance / num_particles <= _DOUBTFUL
         doubtful = doubtful and len(latent.places) * rank <= _MAX_DOUBTED
+        doubtful = doubtful and not (leaves_soft and trial is None)
         bound, fewest = trial.bound if trial else math.inf, trials.fewest_errors
         forecast = Forecast(bound, trials.glimpse, fewest, trials.regular, doubtful)
         lost = goal.limit is None or fewest == math.inf

@@ -31,7 +31,8 @@ from pacjax.families.model.saving import (
     restore_model,
     with_made_up_probes,
 )
-from pacjax.priors.networks import ConvNetwork, Network
+from pacjax.priors._mean import FrozenMean
+from pacjax.priors.networks import ConvNetwork, Network, ShiftedLinear
 from pacjax.priors.trees import Tree, tree
 from pacjax.tracing.program import Program
 
@@ -117,6 +118,8 @@ class ModelFamily:
         x = as_working(study.rows.x, devices.working_dtype())
         if ready and study.classes is not None:
             prior = dataclasses.replace(prior, num_classes=len(study.classes))
+        if isinstance(prior, ShiftedLinear):
+            FrozenMean(prior.mean, x)  # its refusals name the cause more plainly than the guard's
         layout = None if ready else study.features.layout
         compiled = compile_model(prior, x, layout=layout, check_key=not ready)
         hypotheses, call = compiled.hypotheses, compiled.call

@@ -1,0 +1,168 @@
+"""``mean=``: a model to start from, which must be as fixed as the rest of the prior."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import integrate, special, stats
+from sklearn.linear_model import LogisticRegression
+
+import pacjax
+from pacjax import priors
+
+X = np.eye(6)
+SHIFTS = np.array([1.0, -0.5, 2.0, 0.3, -1.0, 0.0])
+Y = np.array([1, 0, 1, 0, 1, 1])
+BY_CLASS = np.random.default_rng(0).normal(size=(6, 3))
+PRIORS = {
+    "linear": lambda mean: priors.linear(intercept=False, mean=mean),
+    "gp": lambda mean: priors.gp(lambda a, b: a @ b.T, mean=mean),
+    "rbf": lambda mean: priors.rbf(0.01, mean=mean),
+    "nngp": lambda mean: priors.nngp(0, 6.0, 0.0, mean=mean),
+}
+
+
+def in_jax(table):
+    return lambda x: x @ jnp.asarray(table)
+
+
+def in_numpy(table):
+    return lambda x: np.asarray(x) @ table
+
+
+def sample(m, seed, num_classes=3):
+    x = np.random.default_rng(seed).normal(size=(m, 10))
+    return x, (x[:, :num_classes] + 0.5 * x[:, 5 : 5 + num_classes]).argmax(axis=1)
+
+
+@pytest.mark.parametrize("written", [in_jax, in_numpy])
+@pytest.mark.parametrize("name", PRIORS)
+@pytest.mark.slow
+def test_independent_scores_around_a_mean(name, written):
+    result = pacjax.analyze(PRIORS[name](written(SHIFTS)), X, Y, tolerance=0)
+    assert result.log_mass == pytest.approx(special.log_ndtr((2 * Y - 1) * SHIFTS).sum(), abs=0.04)
+
+
+@pytest.mark.parametrize("name", ["linear", "rbf"])
+@pytest.mark.slow
+def test_a_score_for_each_class(name):
+    def chance(means, own):
+        leads = means[own] - np.delete(means, own)
+        return integrate.quad(lambda t: stats.norm.pdf(t) * special.ndtr(leads + t).prod(), -9, 9)[
+            0
+        ]
+
+    y = np.arange(6) % 3
+    result = pacjax.analyze(PRIORS[name](in_jax(BY_CLASS)), X, y, tolerance=0)
+    truth = sum(math.log(chance(*pair)) for pair in zip(BY_CLASS, y, strict=True))
+    assert abs(result.log_mass - truth) < 3.5 * result.log_mass_se < 0.5
+
+
+def test_two_columns_are_two_classes_and_a_new_row_has_its_own_mean():
+    prior = priors.rbf(0.01, mean=in_jax(np.column_stack([1 - SHIFTS / 2, 1 + SHIFTS / 2])))
+    result = pacjax.analyze(prior, X[:4], Y[:4], tolerance=0, effort=0.1)
+    np.testing.assert_allclose(result.predict_proba(X[4:])[:, 1], special.ndtr(SHIFTS[4:]))
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (lambda mean: priors.linear(mean=mean), {"method": "variational"}),
+        (lambda mean: priors.rbf(4.0, mean=mean), {"method": "variational"}),
+        (lambda mean: priors.rbf(4.0, mean=mean), {"tolerance": 0}),
+        (lambda mean: priors.rbf(4.0, mean=mean), {"prior_fraction": 0.2}),
+    ],
+    ids=["linear", "inducing values", "exact", "learned"],
+)
+@pytest.mark.slow
+def test_an_older_model_tightens_the_bound_and_is_needed_to_load(make, options, tmp_path):
+    older, other = (LogisticRegression().fit(*sample(400, seed)) for seed in (0, 3))
+    (x, y), test = sample(150, 1), sample(300, 2)
+    options = options | {"effort": 0.1, "test": test}
+    prior = make(older.decision_function)
+    result = pacjax.analyze(prior, x, y, **options)
+    assert result.test_loss < result.bound < 0.6 * pacjax.analyze(make(None), x, y, **options).bound
+    path = tmp_path / "mean.nc"
+    result.save(path)
+    votes = pacjax.load(path, prior).predict_proba(test[0])
+    np.testing.assert_allclose(votes, result.predict_proba(test[0]), atol=1e-4)
+    assert pacjax.load(path).bound == result.bound
+    with pytest.raises(ValueError, match="prior="):
+        pacjax.load(path).predict(test[0])
+    for wrong in (make(other.decision_function), make(None)):
+        with pytest.raises(ValueError, match=r"not the prior that was certified|not those of"):
+            pacjax.load(path, wrong)
+
+
+@pytest.mark.parametrize("options", [{"tolerance": 0}, {"method": "variational"}], ids=str)
+@pytest.mark.slow
+def test_a_later_edit_changes_nothing_or_is_refused(options, tmp_path):
+    table = SHIFTS.copy()
+    frozen, watched = (
+        pacjax.analyze(priors.rbf(mean=written(table)), X, Y, effort=0.1, **options)
+        for written in (in_jax, in_numpy)
+    )
+    before = frozen.predict_proba(X / 2)
+    table[:] = 5
+    np.testing.assert_array_equal(frozen.predict_proba(X / 2), before)
+    with pytest.raises(ValueError, match="The mean no longer gives"):
+        watched.predict(X / 2)
+    pacjax.analyze(priors.rbf(), X, Y, effort=0.1, **options).save(tmp_path / "plain.nc")
+    with pytest.raises(ValueError, match="has no mean"):
+        pacjax.load(tmp_path / "plain.nc", priors.rbf(mean=in_jax(SHIFTS)))
+
+
+@pytest.mark.slow
+def test_the_mean_gets_rows_in_their_own_shape_and_type(tmp_path):
+    def mean(images):
+        assert images.shape[1:] == (5, 5) and images.dtype.kind == "i"
+        return np.arange(9.0)[np.asarray(images)[:, 0, 0]] - 4
+
+    x = np.random.default_rng(0).integers(9, size=(40, 5, 5))
+    prior = priors.cnn_gp((5, 5), 1, 3, mean=mean)
+    result = pacjax.analyze(prior, x, x[:, 0, 0] > 4, method="variational", effort=0.1)
+    result.save(tmp_path / "images.nc")
+    np.testing.assert_array_equal(
+        pacjax.load(tmp_path / "images.nc", prior).predict(x), result.predict(x)
+    )
+
+
+ROWS, LABELS = sample(40, 0, 2)
+
+
+@pytest.mark.parametrize(
+    ("mean", "message"),
+    [
+        (lambda x: x[:, 0] - x[:, 0].mean(), "other rows"),
+        (lambda x: np.asarray(x)[:, 0] - np.median(x[:, 0]), "other rows"),
+        (
+            lambda x: np.asarray(x)[:, 0] + np.random.default_rng().normal(size=len(x)),
+            "random|no longer",
+        ),
+        (lambda x: x.sum(), "a score for each row"),
+        (lambda x: 2.0 * LABELS - 1, "a score for each row"),
+        (lambda x: jnp.log(x[:, 0]), "non-finite"),
+        (lambda x: x @ ROWS.T @ (2.0 * LABELS - 1), "of the certified rows"),
+    ],
+    ids=["JAX", "NumPy", "random", "a number", "the labels", "NaN", "fitted to the rows"],
+)
+@pytest.mark.parametrize("make", [priors.rbf, priors.linear])
+@pytest.mark.slow
+def test_refusals(make, mean, message):
+    with pytest.raises(ValueError, match=message):
+        pacjax.analyze(make(mean=mean), ROWS, LABELS, tolerance=0, effort=0.1)
+
+
+def test_a_mean_must_be_a_function_with_the_right_classes():
+    for make in (priors.rbf, priors.linear):
+        with pytest.raises(TypeError, match="decision_function"):
+            make(mean=np.ones(6))
+    with pytest.raises(
+        ValueError, match=r"scores for 3 classes, but the prior has a single.*classes="
+    ):
+        pacjax.analyze(priors.rbf(mean=in_jax(BY_CLASS)), X, Y)
+    with pytest.raises(
+        ValueError, match="one score a row, but the prior has one for each of its 3"
+    ):
+        pacjax.analyze(priors.rbf(mean=in_jax(SHIFTS)), X, np.arange(6) % 3)
