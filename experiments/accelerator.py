@@ -1,9 +1,11 @@
-"""The annealer on the default device: beside two CPU cores, BlackJAX and bare gradients.
+"""What a GPU or TPU gives: the annealer, and the cases of processes.py, on the default device.
 
-The task is `priors.mlp()` on MNIST with ten classes. The measure is the mean squared error of
+The annealer is set beside two CPU cores, BlackJAX and bare gradients.
+Its task is `priors.mlp()` on MNIST with ten classes. The measure is the mean squared error of
 ln P(U) times warm seconds, against a long run on the default device. Each step has a new process.
 """
 
+import argparse
 import functools
 import os
 import time
@@ -19,6 +21,7 @@ import images
 import jax
 import jax.numpy as jnp
 import numpy as np
+import processes
 
 import pacjax
 from pacjax import devices
@@ -30,6 +33,7 @@ _SECONDS = 300
 _NUM_BARE_STEPS = 20
 # BlackJAX's are those that did best on the digits network, with more particles for an accelerator.
 _PEER_PARTICLES = (16, 128)
+_PARTS = ("processes", "annealer")
 _OURS = "pacjax"
 _ON_CORES = "pacjax on two CPU cores"
 
@@ -87,12 +91,7 @@ def long_run(folder: Path, num_rows: int, effort: float) -> dict[str, Any]:
     }
 
 
-def main() -> None:
-    options = common.parser(__doc__)
-    options.add_argument("--mnist", type=Path, required=True, help="folder with MNIST's IDX files")
-    options.add_argument("--rows", type=int, default=1000)
-    options.add_argument("--time", type=float, default=1.0, help="scales every time limit")
-    arguments = options.parse_args()
+def annealer(arguments: argparse.Namespace) -> None:
     experiment = common.Experiment("accelerator", arguments, isolated=True)
     given = arguments.mnist, arguments.rows
     work = functools.partial(long_run, *given, effort=1 + 9 * arguments.time)
@@ -107,6 +106,21 @@ def main() -> None:
         raise SystemExit("pacjax did not finish in time. Raise --time.")
     truth = [reference["ln P(U)"], reference["error"]]
     experiment.show("results", benchmark.summarise("mnist-mlp", truth, runs)[0])
+
+
+def main() -> None:
+    options = common.parser(__doc__)
+    options.add_argument("--mnist", type=Path, required=True, help="folder with MNIST's IDX files")
+    options.add_argument("--part", action="append", choices=_PARTS, help="by default, both")
+    options.add_argument("--rows", type=int, default=1000, help="of the annealer's task")
+    options.add_argument("--time", type=float, default=1.0, help="scales its time limits")
+    processes.add_options(options)
+    options.set_defaults(warm=True)
+    arguments = options.parse_args()
+    if "processes" in (arguments.part or _PARTS):
+        processes.run(arguments, has_all_rows=True)
+    if "annealer" in (arguments.part or _PARTS):
+        annealer(arguments)
 
 
 if __name__ == "__main__":

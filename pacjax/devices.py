@@ -62,12 +62,12 @@ def host_float64() -> Iterator[None]:
 
 def has_float64() -> bool:
     """Whether the device that work goes to can compute in it. A CPU and a GPU can."""
-    return _first_device().platform in ("cpu", "gpu")
+    return first_device().platform in ("cpu", "gpu")
 
 
 def float64_device() -> Any:
     """Where a Gaussian process lives: the device that work goes to, or beside a TPU its host."""
-    return _first_device() if has_float64() else _host()
+    return first_device() if has_float64() else _host()
 
 
 @contextlib.contextmanager
@@ -157,7 +157,7 @@ ACCELERATOR = Capacity(
 
 def capacity() -> Capacity:
     """Of the device that work goes to."""
-    device = _first_device()
+    device = first_device()
     if device.platform == "cpu":
         return CORE
     memory = (device.memory_stats() or {}).get("bytes_limit", ACCELERATOR.memory)
@@ -169,7 +169,8 @@ def float64_capacity() -> Capacity:
     return capacity() if has_float64() else CORE
 
 
-def _first_device() -> Any:
+def first_device() -> Any:
+    """The user's default device, or else this process's first."""
     chosen = jax.config.jax_default_device
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
@@ -177,7 +178,7 @@ def _first_device() -> Any:
 def sharing_devices() -> list[Any]:
     """Those that split a batch of runs: all of every process, or the user's default device."""
     is_chosen = jax.config.jax_default_device is not None and is_alone()
-    return [_first_device()] if is_chosen else jax.devices()
+    return [first_device()] if is_chosen else jax.devices()
 
 
 def runs_per_batch() -> int:
@@ -199,7 +200,7 @@ def runs_at_once() -> int:
 def mesh_for(num_runs: int) -> Mesh:
     """Of all devices if they can split that many runs evenly, and else of this process's first."""
     sharing = sharing_devices()
-    return Mesh(sharing if num_runs % len(sharing) == 0 else [_first_device()], (RUN_AXIS,))
+    return Mesh(sharing if num_runs % len(sharing) == 0 else [first_device()], (RUN_AXIS,))
 
 
 def _placed(values: T, sharding: NamedSharding) -> T:

@@ -190,7 +190,10 @@ class Contract:
         result = case.analyze(y=flips, **case.for_coin_flips)
         assert 0.5 < result.bound <= 1 and math.isfinite(result.kl)
         if result.estimated_loss is not None:
-            assert result.estimated_loss == pytest.approx(0.5, abs=2 * result.estimated_loss_se)
+            # Folds have Monte Carlo error of their own, which three seeds bring down.
+            others = [case.analyze(y=flips, seed=seed, **case.for_coin_flips) for seed in (1, 2)]
+            estimate = np.mean([each.estimated_loss for each in (result, *others)])
+            assert estimate == pytest.approx(0.5, abs=2 * result.estimated_loss_se)
 
     def test_the_plan_is_the_engines_own(self, case):
         assert case.result._making.origin.plan.run.__module__ == case.module

@@ -178,12 +178,18 @@ def sweep(checkpoint, **others):
     return pacjax.compare(named, *heights(8, 0), **options, checkpoint=checkpoint)
 
 
+def graded(num_rows, seed):
+    x = pictures(num_rows, seed)[0]
+    return x, np.arange(num_rows) % 3
+
+
 def format_5_cases():
     fitted = {"method": "variational"}
     return {
         "balanced": Case(priors.linear(), copies, 24, fitted | {"class_weight": "balanced"}),
         "ready_loss": Case(priors.linear(), heights, 12, fitted | {"loss": pacjax.losses.miss(1)}),
         "folds": Case(priors.tree(1), halves, 24),
+        "classes": Case(priors.cnn_gp((3, 4, 2), 1, 2), graded, 4, {"tolerance": 0}),
     }
 
 

@@ -8,6 +8,7 @@ import re
 import datasets
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import pacjax
@@ -26,40 +27,56 @@ def missed(scores, y):
     return 1 - jnp.take_along_axis(jax.nn.softmax(scores), y[:, None], 1)[:, 0]
 
 
-# Each with a function that it must reach.
+def own_kernel(a, b):
+    return jnp.exp(-jnp.sum((a - b) ** 2))
+
+
+# Each with a function that it must reach. A TPU leaves work in float64 to its host.
 CASES = {
     "direct": (priors.linear(), Y, {"test": TEST}, "_affine_map"),
     "annealed": (priors.mlp((4,)), Y, {"tolerance": 0}, "advance"),
     "annealed, convolutions": (priors.cnn((3, 1), (300,), 1), Y, {"tolerance": 0}, "advance"),
     "gp": (priors.rbf(3.0), Y, {"method": "smc"}, "_affine_map"),
     "variational": (priors.mlp((4,)), Y, FITTED | {"prior_fraction": 0.3}, "_chunk_losses"),
-    "gaussian": (priors.linear(), THREE, FITTED, "totals_of"),
+    "gaussian": (priors.linear(), THREE, FITTED, "descend"),
     "gaussian, a loss": (priors.rbf(3.0), THREE, {"loss": missed}, "tabulate"),
+}
+PICTURES = np.random.default_rng(0).random((60, 6, 6, 3))
+EXACT = {"tolerance": 0, "test": (TEST[0], TEST[0].argmax(axis=1))}
+PROCESSES = {
+    "exact": (priors.nngp(2), X, EXACT, {"through_tile", "plus_pull", "_by_quadrature"}),
+    "singular": (priors.gp(lambda a, b: a @ b.T), X, EXACT | {"method": "gp"}, {"_woodbury"}),
+    "own": (priors.gp(own_kernel, mean=lambda x: x), X, EXACT, {"_tile", "_each_row"}),
+    "cnn_gp": (priors.cnn_gp((6, 6, 3), 2, 3, 1), PICTURES, FITTED, {"_tile", "descend"}),
+    "conv_gp": (priors.conv_gp((6, 6, 3)), PICTURES, FITTED, {"_pooled_responses"}),
+    "shapes": (priors.images((6, 6, 3))["shapes"], PICTURES, FITTED, {"_of", "reshape"}),
+    "a loss": (priors.rbf(3.0), X, {"loss": missed}, {"tabulate", "descend"}),
 }
 
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The first call of every compiled function of the package that runs on the device."""
+    """The first call, in each precision, of every compiled function of the package."""
     seen = {}
 
     def recording(function):
         def call(*args, **more):
-            traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args))
-            if not traced and devices.working_dtype() == "float32":
+            if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
                 shapes = jax.tree.map(
                     lambda a: (
                         jax.ShapeDtypeStruct(a.shape, a.dtype) if isinstance(a, jax.Array) else a
                     ),
                     args,
                 )
-                seen.setdefault(getattr(function, "function", function), (shapes, more))
+                plain = getattr(function, "function", function)
+                seen.setdefault((plain, devices.working_dtype().name), (shapes, more))
             return function(*args, **more)
 
         return call
 
+    packages = ("pacjax.engines", "pacjax.families", "pacjax.priors", "pacjax.tracing")
     for found in pkgutil.walk_packages(pacjax.__path__, "pacjax."):
-        if found.name.startswith(("pacjax.engines", "pacjax.families", "pacjax.tracing")):
+        if found.name.startswith(packages):
             module = importlib.import_module(found.name)
             for name, value in vars(module).copy().items():
                 if isinstance(value, JITTED):
@@ -67,17 +84,56 @@ def calls(monkeypatch):
     return seen
 
 
+def lowered(function, dtype, args, more, platforms):
+    """It must need neither the host nor rough products."""
+    name = function.__name__
+    with devices.precision(dtype):
+        if not isinstance(function, JITTED):
+            function, more = jax.jit(functools.partial(function, **more)), {}
+        text = jax.export.export(function, platforms=platforms)(*args, **more).mlir_module()
+    assert not re.search(r"@xla_ffi_python|@lapack", text), name
+    assert all("HIGHEST" in line for line in re.findall(r"stablehlo\.dot_general.*", text)), name
+    return text
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_it_lowers_without_float64_callbacks_or_rough_products(name, calls):
+def test_it_lowers_without_float64_callbacks_or_rough_products(name, calls, monkeypatch):
+    monkeypatch.setattr(devices, "has_float64", lambda: False)
     prior, y, options, needed = CASES[name]
     pacjax.analyze(prior, X, y, effort=0.1, **options)
-    assert needed in {function.__name__ for function in calls}
-    for function, (args, more) in calls.copy().items():
-        with devices.precision("float32"):
-            if not isinstance(function, JITTED):
-                function, more = jax.jit(functools.partial(function, **more)), {}
-            exported = jax.export.export(function, platforms=["cuda", "tpu"])(*args, **more)
-        text = exported.mlir_module()
-        assert not re.search(r"[<x]f64>|@xla_ffi_python|@lapack", text), function.__name__
-        products = re.findall(r"stablehlo\.dot_general.*", text)
-        assert all("HIGHEST" in line for line in products), function.__name__
+    on_device = {key: given for key, given in calls.items() if key[1] == "float32"}
+    assert needed in {function.__name__ for function, _ in on_device}
+    for (function, dtype), given in on_device.items():
+        text = lowered(function, dtype, *given, ["cuda", "tpu"])
+        assert not re.search(r"[<x]f64>", text), function.__name__
+
+
+@pytest.mark.parametrize("name", PROCESSES)
+def test_a_process_lowers_for_a_gpu(name, calls, monkeypatch):
+    capacity = devices.CORE._replace(tile_sides=((64, np.inf),))
+    monkeypatch.setattr(devices, "capacity", lambda: capacity)
+    prior, x, options, needed = PROCESSES[name]
+    pacjax.analyze(prior, x, THREE, effort=0.1, **options)
+    assert needed <= {function.__name__ for function, _ in calls}
+    for (function, dtype), given in calls.copy().items():
+        lowered(function, dtype, *given, ["cuda"])
+
+
+@pytest.mark.parametrize("options", [{"tolerance": 0}, FITTED], ids=["exact", "fitted"])
+def test_a_process_gives_the_same_at_an_accelerators_sizes(options, request):
+    prior = priors.conv_gp((6, 6, 3))
+    options = options | {"test": (PICTURES[:9] ** 2, THREE[:9])}
+    usual = pacjax.analyze(prior, PICTURES, THREE, **options)
+    request.getfixturevalue("accelerator")
+    other = pacjax.analyze(prior, PICTURES, THREE, **options)
+    assert other.bound == pytest.approx(usual.bound, abs=0.01)
+    assert other.test_loss == pytest.approx(usual.test_loss, abs=0.03)
+
+
+def test_a_device_without_float64_fits_as_tightly(monkeypatch):
+    x = np.random.default_rng(0).normal(size=(5000, 8))
+    y = x[:, :4].argmax(axis=1)
+    usual = pacjax.analyze(priors.rbf(5.0), x, y, effort=0.1, **FITTED)
+    monkeypatch.setattr(devices, "has_float64", lambda: False)
+    other = pacjax.analyze(priors.rbf(5.0), x, y, effort=0.1, **FITTED)
+    assert other.bound == pytest.approx(usual.bound, rel=0.03)

@@ -9,7 +9,7 @@ from pacjax import __version__
 from pacjax.engines.table import methods
 
 PRIOR_NAMES: tuple[str, ...] = ("linear", "mlp", "rbf", "rbf-short", "rbf-long", "nngp", "conv_gp")
-PRIOR_NAMES += ("additive", "sparse", "smooth", "shapes", "textures", "tree", "cnn")
+PRIOR_NAMES += ("additive", "sparse", "smooth", "shapes", "textures", "tree", "cnn", "cnn_gp")
 _HELD = 0.2
 
 

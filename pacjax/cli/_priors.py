@@ -25,14 +25,14 @@ _LENGTHS = {"rbf": 1.0, "rbf-short": 0.4, "rbf-long": 2.5}
 def ready(name: str, row_shape: tuple[int, ...]) -> Any:
     if name in _LENGTHS:
         return priors.rbf(_LENGTHS[name] * math.sqrt(math.prod(row_shape)))
-    if name not in ("cnn", "conv_gp", "shapes", "textures"):
+    if name not in ("cnn", "cnn_gp", "conv_gp", "shapes", "textures"):
         return priors.tables().get(name) or getattr(priors, name)()
     if len(row_shape) not in (2, 3):
         raise ValueError(
             f"--prior {name} needs images: an .npz file with an array of shape (rows, height, "
             "width) or (rows, height, width, channels)."
         )
-    if name in ("cnn", "conv_gp"):
+    if name in ("cnn", "cnn_gp", "conv_gp"):
         return getattr(priors, name)(row_shape)
     return priors.images(row_shape)[name]
 

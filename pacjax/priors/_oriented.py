@@ -96,9 +96,8 @@ class Oriented(Kernel):
 
     def features(self, x: np.ndarray) -> np.ndarray:
         images = as_images(x, self.image_shape)
-        return in_chunks(self._of, images, len(_MIRRORED))
+        return in_chunks(functools.partial(_features_of, self), images, len(_MIRRORED))
 
-    @functools.partial(jax.jit, static_argnums=0)
     def _of(self, images: Array) -> Array:
         images = jnp.moveaxis(images, 3, 1)
         images /= jnp.maximum(jnp.abs(images).max(axis=(1, 2, 3), keepdims=True), 1e-300)
@@ -164,3 +163,6 @@ class Oriented(Kernel):
 
     def covariance(self, params: Params, features: np.ndarray) -> Partial:
         return Partial(bell, np.ones(()), params["lengthscale"])
+
+
+_features_of = jax.jit(Oriented._of, static_argnums=0)

@@ -13,7 +13,7 @@ from jax import Array
 
 from pacjax.bounds.checks import count
 from pacjax.priors._images import as_images, checked_shape
-from pacjax.priors._mean import Mean, checked_mean, mean_in_a_model
+from pacjax.priors.mean import Mean, checked_mean, mean_in_a_model
 
 # Each with the gain that keeps its layer's variance steady.
 _ACTIVATIONS: dict[str, tuple[Callable[[Array], Array], float]] = {

@@ -12,11 +12,11 @@ from pacjax.data.arrays import check_inputs, prefixed, unprefixed
 from pacjax.priors._images import Convolution, checked_shape, filter_bank
 from pacjax.priors._limits import ConvLimit, Nngp
 from pacjax.priors._manifold import Manifold
-from pacjax.priors._mean import Mean, checked_mean
 from pacjax.priors._oriented import Oriented
 from pacjax.priors._tables import Additive, Smooth, Sparse
 from pacjax.priors._user_kernel import UserKernel
 from pacjax.priors.kernels import Kernel, Params, Rbf
+from pacjax.priors.mean import Mean, checked_mean
 from pacjax.priors.networks import BIAS_SCALE, check_convolutions
 
 _READY: dict[str, Any] = {

@@ -190,7 +190,10 @@ def test_whole_rows_keep_their_certified_covariances_beside_fractions():
 
     process = Process(pacjax.priors.gp(kernel), WHOLE)
     points = process.at(np.array([[99, 0], [99.5, 0]]))
-    assert process.cross(points, process.at(WHOLE[:1])).tolist() == [[1], [1.5]]
+    assert process.pairs.on_host(points.features, process.features(WHOLE[:1])).tolist() == [
+        [1],
+        [1.5],
+    ]
 
 
 @pytest.mark.parametrize(

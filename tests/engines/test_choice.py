@@ -96,9 +96,9 @@ def test_a_cheaper_engine_is_named_with_what_to_pass_and_is_not_ok(monkeypatch, 
 
 @pytest.mark.parametrize("num_columns", [3, 60], ids=["clean", "too few rows to fit"])
 @pytest.mark.slow
-def test_a_process_on_many_classes_says_that_it_has_no_exact_engine(num_columns):
+def test_a_process_on_many_classes_goes_on_to_its_version_space(num_columns):
     """Training errors that the fit accepts to save KL must not pass for noisy labels."""
     x = np.random.default_rng(0).normal(size=(90, num_columns))
     y = x[:, :10].argmax(axis=1)
     result = pacjax.analyze(priors.rbf(0.7 * num_columns**0.5), 2 * np.eye(num_columns)[y] + x, y)
-    assert any("No exact engine" in warning for warning in result.warnings)
+    assert result.target == "version space"

@@ -387,11 +387,27 @@ def test_the_weights_that_reach_the_certificate(noise, options):
     prior = (
         priors.gp(lambda a, b: a @ b.T, noise=noise) if noise else priors.linear(intercept=False)
     )
-    result = pacjax.analyze(prior, X, np.ones(3), effort=0.1, **options).extend(100)
+    result = pacjax.analyze(prior, X, np.ones(3), effort=0.1, **options).extend(200)
     agreeing = np.exp(result._draws.log_weights) * (result._draws.stats["train_loss"] == 0)
     each = result.num_runs * agreeing.reshape(result.num_runs, -1).sum(axis=1)
     truth = trivariate_orthant(np.float64(X @ X.T) + (noise or 0) * np.eye(3))
     assert abs(z_score(each, truth)) < 5 < z_score(1.2 * each, truth)
+
+
+@pytest.mark.parametrize("noise", [0.2, 0.0], ids=["regular", "singular"])
+@pytest.mark.slow
+def test_the_weights_of_three_classes_that_reach_the_certificate(noise):
+    """Over all labelings of two rows, from `analyze` to the result, with four particles a run."""
+    x = np.array([[1.0], [2.0]]) if noise == 0 else X[:2]
+    prior = priors.gp(lambda a, b: a @ b.T, noise=noise, mean=lambda x: x[:, :1] ** 2 * ANGLES)
+    options = {"classes": [0, 1, 2], "tolerance": 0.6, "method": "gp", "effort": 1e-3}
+    totals = 0
+    for labels in itertools.product(range(3), repeat=2):
+        result = pacjax.analyze(prior, x, labels, seed=3 * labels[0] + labels[1], **options)
+        draws = result.extend(100)._draws
+        totals += 124 * np.exp(draws.log_weights).reshape(124, -1).sum(axis=1)
+    # Each hypothesis has at most one error on five of the nine labelings.
+    assert abs(z_score(totals, 5)) < 5 < z_score(1.15 * totals, 5)
 
 
 def picker_of(plan):
@@ -428,7 +444,7 @@ def test_inducing_values_weigh_what_their_member_has(prior, num_classes, share):
     The fit is widened first. A narrow one gives weights with tails too heavy for a test.
     """
     x, y = np.arange(6.0)[:, None], np.arange(6) % num_classes
-    origin = pacjax.analyze(prior, x, y, effort=0.1)._making.origin
+    origin = pacjax.analyze(prior, x, y, method="variational", effort=0.1)._making.origin
     fit = (picker := picker_of(origin.plan)).posterior
     picker = picker._replace(
         posterior=Posterior.of(fit.mean / 2, Root(np.eye(len(fit.root.top)), fit.root.tail**0))

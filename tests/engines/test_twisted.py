@@ -12,7 +12,7 @@ from pacjax import devices
 from pacjax.engines.contract import Target
 from pacjax.engines.polytope import sampler
 from pacjax.engines.polytope.cavities import log_chance_positive
-from pacjax.engines.polytope.reweighting import Population, Recipe, prepare, run
+from pacjax.engines.polytope.reweighting import Groups, Recipe, prepare, run
 from pacjax.families.process.covariance import Covariance
 from pacjax.families.process.ep import Propagation, Sites
 from pacjax.families.process.factor import factorise
@@ -60,7 +60,7 @@ def random_plan(latent, target, price, blur, rng):
 
 def starved_runs(plan, num_repeats, rng):
     """Of two particles each: their scores, ln ω and ln φ, with a first axis of runs."""
-    runs = [run(plan, Population(2), 2, rng, untracked).run for _ in range(num_repeats)]
+    runs = [run(plan, Groups(2), 2, rng, untracked).run for _ in range(num_repeats)]
     particles, log_weights, log_potential, _ = map(np.stack, zip(*runs, strict=True))
     scores = plan.latent.scores(particles.reshape(2 * num_repeats, -1))
     return scores, log_weights, log_potential

@@ -77,7 +77,7 @@ def test_two_columns_are_two_classes_and_a_new_row_has_its_own_mean():
 )
 @pytest.mark.slow
 def test_an_older_model_tightens_the_bound_and_is_needed_to_load(make, options, tmp_path):
-    older, other = (LogisticRegression().fit(*sample(400, seed)) for seed in (0, 3))
+    older, other = (LogisticRegression().fit(*sample(3000, seed)) for seed in (0, 3))
     (x, y), test = sample(150, 1), sample(300, 2)
     options = options | {"effort": 0.1, "test": test}
     prior = make(older.decision_function)

@@ -181,6 +181,7 @@ class Design:
                 .choice([-1, 1], stack.offsets.shape)
                 .astype(self.dtype),
             )
+        self._device = devices.first_device()
         self.stack = jax.device_put(stack._replace(label=labels))
         self.seconds = time.perf_counter() - began
         """Only a time budget may read this."""
@@ -265,10 +266,9 @@ class Design:
 
     def totals(self, draws: np.ndarray) -> np.ndarray:
         """About the total loss of each draw of the weights."""
-        found = [
-            steps.totals_of(
-                self.stack, padded(draws[part], DRAWS_AT_ONCE).astype(self.dtype), self.loss
-            )
-            for part in devices.spans(len(draws), DRAWS_AT_ONCE)
-        ]
+        found = []
+        with jax.default_device(self._device):  # a run on another would copy the stack each time
+            for part in devices.spans(len(draws), DRAWS_AT_ONCE):
+                weights = padded(draws[part], DRAWS_AT_ONCE).astype(self.dtype)
+                found.append(steps.totals_of(self.stack, weights, self.loss))
         return np.concatenate(jax.device_get(found), dtype=np.float64)[: len(draws)]

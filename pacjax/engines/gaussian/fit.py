@@ -19,7 +19,7 @@ from pacjax.engines.gaussian import steps
 from pacjax.engines.gaussian.design import Design
 from pacjax.engines.gaussian.posterior import Posterior
 from pacjax.engines.gaussian.readings import Curvature
-from pacjax.engines.gaussian.steps import Shape, Survey
+from pacjax.engines.gaussian.steps import Assessed, Shape
 from pacjax.progress.clock import NO_LIMIT, Clock
 from pacjax.tracing.compiled import release_memory
 
@@ -68,7 +68,7 @@ class Fitted(NamedTuple):
 
     mean: Array
     shape: Shape
-    seen: Survey
+    seen: Assessed
     kl: float
     bound: float
     price: float

@@ -171,7 +171,7 @@ class Totals(NamedTuple):
     is_finite: Any
 
 
-class Survey(NamedTuple):
+class Assessed(NamedTuple):
     """But for the totals, each is an array over all readings."""
 
     totals: Totals
@@ -184,7 +184,7 @@ class Survey(NamedTuple):
 
 
 @jax.jit
-def survey(stack: Chunk, mean: Array, kl: Array, spread: Spread, sharpness: float) -> Survey:
+def survey(stack: Chunk, mean: Array, kl: Array, spread: Spread, sharpness: float) -> Assessed:
     """``kl`` is that of the Gaussian's `Shape`."""
     means = chunks.means_of(stack, mean)
 
@@ -202,7 +202,7 @@ def survey(stack: Chunk, mean: Array, kl: Array, spread: Spread, sharpness: floa
         kl=kl + jnp.square(mean).sum() / 2,
         is_finite=jnp.isfinite(loss + kl + bends.sum()),
     )
-    return Survey(totals, means, slopes, 2 * by_variance, bends)
+    return Assessed(totals, means, slopes, 2 * by_variance, bends)
 
 
 @jax.jit

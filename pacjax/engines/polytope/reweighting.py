@@ -46,15 +46,15 @@ class Prepared(NamedTuple):
     """With blur: the factor of the noisy gaps' covariance, in the order of drawing."""
 
 
-class Population(NamedTuple):
+class Groups(NamedTuple):
     """A run's particles, as independent groups of one size, so that one program serves any run."""
 
-    group_size: int
-    num_groups: int = 1
+    each: int
+    number: int = 1
 
     @property
-    def size(self) -> int:
-        return self.group_size * self.num_groups
+    def num_particles(self) -> int:
+        return self.each * self.number
 
 
 class Outcome(NamedTuple):
@@ -136,22 +136,22 @@ def _particles(prepared: Prepared, noise: np.ndarray, rng: np.random.Generator) 
 
 
 def run(
-    prepared: Prepared, population: Population, num_kept: int, rng: np.random.Generator, tick: Tick
+    prepared: Prepared, groups: Groups, num_kept: int, rng: np.random.Generator, tick: Tick
 ) -> Outcome:
     with devices.float64(prepared.proposal.device):
-        return _run(prepared, population, num_kept, rng, tick)
+        return _run(prepared, groups, num_kept, rng, tick)
 
 
 def _run(
-    prepared: Prepared, population: Population, num_kept: int, rng: np.random.Generator, tick: Tick
+    prepared: Prepared, groups: Groups, num_kept: int, rng: np.random.Generator, tick: Tick
 ) -> Outcome:
     target = prepared.recipe.target
-    groups = [
-        sampler.draw(prepared.proposal, population.group_size, rng, tick, _RESAMPLE_BELOW)
-        for _ in range(population.num_groups)
+    samples = [
+        sampler.draw(prepared.proposal, groups.each, rng, tick, _RESAMPLE_BELOW)
+        for _ in range(groups.number)
     ]
-    noise, log_weights, path, variance = sampler.merged(groups)
-    del groups
+    noise, log_weights, path, variance = sampler.merged(samples)
+    del samples
     is_blurred = prepared.recipe.blur > 0
     reweighted = target.kind == "tolerance set" or (is_blurred and target.kind != "probit")
     if not reweighted:  # the weights are final, so only the kept particles need their scores
@@ -168,7 +168,7 @@ def _run(
     log_weights = np.where(alive, log_weights - np.where(alive, log_sampled, 0), -np.inf)
     log_mass, share = sampler.summarise(log_weights + log_potential)
     if reweighted:
-        variance += (1 / share - 1) / population.size
+        variance += (1 / share - 1) / groups.num_particles
         kept = np.zeros(num_kept, int)
         if alive.any():
             kept = sampler.pick(log_weights + log_potential, num_kept, rng)

@@ -13,7 +13,7 @@ from pacjax.bounds.events import Events, best_temperature
 from pacjax.data.randomness import PILOT, generator
 from pacjax.engines.contract import Glimpse, Goal, Target
 from pacjax.engines.polytope.cavities import log_chance_positive, usable
-from pacjax.engines.polytope.reweighting import Population, Prepared, Recipe, prepare, run
+from pacjax.engines.polytope.reweighting import Groups, Prepared, Recipe, prepare, run
 from pacjax.families.process.ep import Cavities, Propagation, Sites, tilt
 from pacjax.families.process.gaps import log_weights
 from pacjax.families.process.latent import Latent
@@ -81,7 +81,7 @@ def group_size(num_gaps: int) -> int:
     return 1 << round(math.log2(wanted))
 
 
-class Fit(NamedTuple):
+class Approximation(NamedTuple):
     """What is kept of expectation propagation, whose matrix is too large to hold on to."""
 
     sites: Sites
@@ -146,7 +146,7 @@ class Trials:
 
     def _fit(
         self, blur: float, price: float, wanted: Callable[[Propagation, float], float] | None
-    ) -> Fit:
+    ) -> Approximation:
         """EP, moving the price toward the ``wanted`` one between sweeps."""
         self._last = None
         fit = Propagation(self.latent.blurred(blur), self.freedom + blur**2)
@@ -162,9 +162,9 @@ class Trials:
                 price *= math.exp(_PRICE_STEP * np.clip(step, -1, 1))
             elif steady or fit.change < _STEADY_PRICE * (slack**2 - 1):
                 break
-        return Fit(fit.sites, fit.z, fit.finish(), fit.log_mass, price, blur)
+        return Approximation(fit.sites, fit.z, fit.finish(), fit.log_mass, price, blur)
 
-    def _order(self, fit: Fit) -> np.ndarray:
+    def _order(self, fit: Approximation) -> np.ndarray:
         """Gaps that the others would get wrong go first, while the particles can still adapt."""
         if fit.price == math.inf:
             return np.argsort(fit.z, kind="stable")
@@ -173,7 +173,7 @@ class Trials:
         within_inputs = np.take_along_axis(places, np.argsort(z, axis=1, kind="stable"), axis=1)
         return within_inputs[np.argsort(z.min(axis=1), kind="stable")].ravel()
 
-    def _try(self, target: Target, fit: Fit) -> Trial:
+    def _try(self, target: Target, fit: Approximation) -> Trial:
         slopes, precisions = fit.sites
         sites = Sites(slopes, precisions * (1 if self.regular else _SINGULAR_SHARE))
         recipe = Recipe(target, fit.price, fit.blur, sites, self._order(fit), fit.cavities)
@@ -195,8 +195,8 @@ class Trials:
         prepared, rng = self.prepared(recipe), generator(self.seed, PILOT, self._num_trials)
         self._num_trials += 1
         num_runs = _NUM_RUNS if len(recipe.order) <= _SMALL else 1
-        population = Population(group_size(len(recipe.order)))
-        found = [run(prepared, population, NUM_KEPT, rng, self.tick) for _ in range(num_runs)]
+        groups = Groups(group_size(len(recipe.order)))
+        found = [run(prepared, groups, NUM_KEPT, rng, self.tick) for _ in range(num_runs)]
         self.fewest_errors = min(self.fewest_errors, *(o.fewest_errors for o in found))
         variance, share, errors = np.mean([(o.variance, o.share, o.mean_errors) for o in found], 0)
         log_masses = np.array([o.run.path[-1] for o in found])
@@ -208,7 +208,7 @@ class Trials:
         kl = log_potential - special.logsumexp(log_masses) + math.log(num_runs)
         hard = recipe.target.kind == "version space"
         bound = self.events.hard_bound(kl) if hard else self.events.soft_bound(loss, kl)
-        return Trial(recipe, bound, larger * population.size, share, errors)
+        return Trial(recipe, bound, larger * groups.num_particles, share, errors)
 
     @functools.cached_property
     def _soft(self) -> Trial | None:
@@ -254,7 +254,7 @@ class Trials:
         reached = [trial for trial in trials if trial.bound < math.inf]
         return min(reached, key=lambda trial: trial.variance, default=None)
 
-    def _one_flip(self, fit: Fit) -> Glimpse:
+    def _one_flip(self, fit: Approximation) -> Glimpse:
         """The best Gibbs bound, if rows could be given up one at a time without interacting."""
         costs = self.latent.costs
         log_right = log_chance_positive(fit.cavities.means, usable(fit.cavities))
@@ -275,8 +275,11 @@ class Trials:
             def excess(price: float) -> float:
                 return self._errors(fit, price) - max(aim, _FEWEST_AIMED)
 
-            if excess(_PRICES[0]) <= 0 or excess(_PRICES[1]) >= 0:
-                return _PRICES[excess(_PRICES[0]) > 0]
+            lowest, highest = _PRICES
+            if excess(lowest) <= 0:
+                return lowest
+            if excess(highest) >= 0:
+                return highest
             return float(optimize.brentq(excess, *_PRICES, rtol=1e-3))
 
         trials = []

@@ -10,7 +10,7 @@ from pacjax import devices
 from pacjax.data.randomness import Key
 from pacjax.engines.contract import Candidate, Engine, Forecast, Goal, LeftOut, Plan, Problem, Run
 from pacjax.engines.polytope.cavities import left_out
-from pacjax.engines.polytope.reweighting import Population, Recipe, run
+from pacjax.engines.polytope.reweighting import Groups, Recipe, run
 from pacjax.engines.polytope.search import NUM_KEPT, Trial, Trials, group_size
 from pacjax.families.process import tiles
 from pacjax.families.process.ep import Propagation
@@ -61,7 +61,7 @@ _TOO_SINGULAR = (
 )
 
 
-def _size_up(num_gaps: int, variance: float, effort: float) -> tuple[Population, int]:
+def _size_up(num_gaps: int, variance: float, effort: float) -> tuple[Groups, int]:
     """A run's particles, and the runs. They follow from sizes and the pilot, never from a clock.
 
     The size of a group does not depend on the pilot, so other data compile nothing new.
@@ -71,9 +71,9 @@ def _size_up(num_gaps: int, variance: float, effort: float) -> tuple[Population,
     total = effort * max(wanted, usual)
     most = max(_MAX_HELD / num_gaps, usual)
     size = 1 << round(math.log2(max(min(effort * usual, most), _FEWEST_PARTICLES)))
-    population = Population(size, max(round(min(total, most) / size), 1))
+    groups = Groups(size, max(round(min(total, most) / size), 1))
     num_runs = _NUM_CHEAP_RUNS if num_gaps <= _FEW_GAPS else _NUM_RUNS
-    return population, max(num_runs, round(_NUM_RUNS * total / most))
+    return groups, max(num_runs, round(_NUM_RUNS * total / most))
 
 
 def _left_out(problem: Problem, latent: Latent, recipe: Recipe, _: float) -> LeftOut:
@@ -159,7 +159,7 @@ class Twisted(Engine):
         else:
             thin = goal.limit == 0 and 0 < rank <= min(size / 3, _MAX_THIN_RANK)
             thin = thin and latent.num_scores == 1
-            num_particles = _size_up(size, trial.variance, 1)[0].size
+            num_particles = _size_up(size, trial.variance, 1)[0].num_particles
             doubtful = thin or not trial.variance / num_particles <= _DOUBTFUL
         doubtful = doubtful and len(latent.places) * rank <= _MAX_DOUBTED
         doubtful = doubtful and not (leaves_soft and trial is None)
@@ -174,17 +174,17 @@ class Twisted(Engine):
         assert trial is not None, "a goal that was missed is never frozen"
         prepared = self._trials.prepared(trial.recipe)
         effort = self.problem.options.effort
-        population, num_runs = _size_up(len(trial.recipe.order), trial.variance, effort)
+        groups, num_runs = _size_up(len(trial.recipe.order), trial.variance, effort)
 
         def one_run(key: Key, tick: Tick) -> Run:
-            return run(prepared, population, NUM_KEPT, np.random.default_rng(key), tick).run
+            return run(prepared, groups, NUM_KEPT, np.random.default_rng(key), tick).run
 
-        is_poor = trial.variance / population.size > _POOR
+        is_poor = trial.variance / groups.num_particles > _POOR
         return Plan(
             trial.recipe.target,
             one_run,
             num_runs,
-            population.num_groups * prepared.proposal.num_tiles,
+            groups.number * prepared.proposal.num_tiles,
             lacks="particles for this covariance" if is_poor else "",
             left_out=functools.partial(_left_out, self.problem, prepared.latent, trial.recipe),
         )

@@ -31,7 +31,7 @@ from pacjax.families.model.saving import (
     restore_model,
     with_made_up_probes,
 )
-from pacjax.priors._mean import FrozenMean
+from pacjax.priors.mean import FrozenMean
 from pacjax.priors.networks import ConvNetwork, Network, ShiftedLinear
 from pacjax.priors.trees import Tree, tree
 from pacjax.tracing.program import Program

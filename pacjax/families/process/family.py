@@ -26,8 +26,8 @@ from pacjax.families.process.latent import Latent
 from pacjax.families.process.memory import check_memory
 from pacjax.families.process.moments import Process
 from pacjax.families.process.restoring import as_certified, check_alike, saved_probes
-from pacjax.priors._mean import FrozenMean, means_agree
 from pacjax.priors.kernels import covariances_agree
+from pacjax.priors.mean import FrozenMean, means_agree
 from pacjax.priors.process import GaussianProcess, rebuild
 
 NUM_CHECKED_ROWS = 48

@@ -16,7 +16,7 @@ from pacjax.families.process.covariance import Covariance
 from pacjax.families.process.factor import check_mirrored, row_scales
 from pacjax.families.process.pairs import LOOK_FOR, Pairwise, Stripe
 from pacjax.families.process.tiles import Tiles, zero_padded
-from pacjax.priors._mean import FrozenMean
+from pacjax.priors.mean import FrozenMean
 from pacjax.priors.process import GaussianProcess
 from pacjax.progress.bar import track
 from pacjax.tracing.indices import first_outside, outside_error
