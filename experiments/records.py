@@ -25,7 +25,9 @@ from pacjax.report import plain
 
 # The ready priors were tuned on these very data, so a record pays for a grid that holds every
 # setting tried: that many choices of features, kernel and set-aside rows, with 8 values each.
-IMAGE_GRID, TABLE_GRID = 8**32, 8**4
+# Two of those for images choose among the ideas of ideas.py and their variants.
+IMAGE_GRID = 8**34
+TABLE_GRID = 8**4
 _DRAFT = "unreviewed draft, github.com/Diegogpcm/init-loss-variance"
 _SURVEY = "best known for any PAC-Bayes method; paper not confirmed"
 # All are second-hand, and have their own splits and δ.
@@ -43,10 +45,11 @@ PUBLISHED = {
     "spambase": f"about 0.14 ({_SURVEY})",
     "pendigits": f"0.043 (learned forests; {_SURVEY})",
 }
-_CERTIFIED_SHARE = 0.8
+CERTIFIED_SHARE = 0.8
 
 
-def _row(prior: str, best: dict[str, Any], grid: int) -> dict[str, Any]:
+def record_of(best: dict[str, Any], grid: int) -> dict[str, Any]:
+    """From a result's plain data: its figures, and its bound with a grid of that size paid for."""
     event = next(iter(best["bounds"]))
     kl, delta = best["kl"], best["delta_budget"][event] / grid
 
@@ -60,7 +63,7 @@ def _row(prior: str, best: dict[str, Any], grid: int) -> dict[str, Any]:
         loss = best["diagnostics"].get("distinct_train_loss", {"mean": 0.0})["mean"]
         record = max(record, bound(loss, best["num_distinct"]))
     names = "num_certified", "num_distinct", "bound", "test_loss", "kl"
-    return {"prior": prior, **{name: best[name] for name in names}, "record": record}
+    return {name: best[name] for name in names} | {"record": record}
 
 
 def on_images(folder: Path | None, two_classes: bool) -> dict[str, Any]:
@@ -69,13 +72,17 @@ def on_images(folder: Path | None, two_classes: bool) -> dict[str, Any]:
     found = pacjax.compare(priors.images((28, 28)), x, y, test=(x_test, y_test), progress=False)
     seconds = found.table["seconds"]
     cost = {"seconds": seconds.sum(), "slowest": seconds.max(), "peak_gb": common.peak_memory_gb()}
-    return _row(found.table.index[0], plain.result_data(found.best), IMAGE_GRID) | cost
+    return (
+        {"prior": found.table.index[0]}
+        | record_of(plain.result_data(found.best), IMAGE_GRID)
+        | cost
+    )
 
 
 def on_table(folder: Path, name: str, *options: str) -> dict[str, Any]:
     """By the command, from start to finish."""
     x, y = tables.read(folder, name)
-    frame, size = x.assign(y=y), round(_CERTIFIED_SHARE * len(x))
+    frame, size = x.assign(y=y), round(CERTIFIED_SHARE * len(x))
     with tempfile.TemporaryDirectory() as scratch:
         train, test = Path(scratch, "train.csv"), Path(scratch, "test.csv")
         frame[:size].to_csv(train, index=False)
@@ -84,7 +91,7 @@ def on_table(folder: Path, name: str, *options: str) -> dict[str, Any]:
         began, settings = time.perf_counter(), os.environ | {"PACJAX_CACHE": "off"}
         printed = subprocess.check_output([sys.executable, "-m", "pacjax", *line], env=settings)
     found = json.loads(printed)
-    row = _row(next(iter(found["table"])), found["best"], TABLE_GRID)
+    row = {"prior": next(iter(found["table"]))} | record_of(found["best"], TABLE_GRID)
     return row | {"seconds": time.perf_counter() - began}
 
 

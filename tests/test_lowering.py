@@ -49,7 +49,7 @@ PROCESSES = {
     "own": (priors.gp(own_kernel, mean=lambda x: x), X, EXACT, {"_tile", "_each_row"}),
     "cnn_gp": (priors.cnn_gp((6, 6, 3), 2, 3, 1), PICTURES, FITTED, {"_tile", "descend"}),
     "conv_gp": (priors.conv_gp((6, 6, 3)), PICTURES, FITTED, {"_pooled_responses"}),
-    "shapes": (priors.images((6, 6, 3))["shapes"], PICTURES, FITTED, {"_of", "reshape"}),
+    "shapes": (priors.images((6, 6, 3))["shapes"], PICTURES, FITTED, {"of_images", "reshape"}),
     "a loss": (priors.rbf(3.0), X, {"loss": missed}, {"tabulate", "descend"}),
 }
 

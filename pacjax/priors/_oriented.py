@@ -41,8 +41,11 @@ def _derivatives(size: int, scale: float) -> list[np.ndarray]:
     return [blur, math.sqrt(2) * t * blur, math.sqrt(4 / 3) * (t**2 - 1) * blur]
 
 
-def _straightened(images: Array) -> Array:
-    """Each centred, sheared upright and scaled by its own moments."""
+def _straightened(images: Array, turns: tuple[float, ...]) -> Array:
+    """Each centred, sheared upright and scaled by its own moments; then turned by each angle.
+
+    From (images, channels, height, width) to the same with an image's turns following each other.
+    """
     _, _, height, width = images.shape
     ink = jnp.abs(images).sum(axis=1)
     ink /= jnp.maximum(ink.sum(axis=(1, 2), keepdims=True), np.finfo(float).tiny)
@@ -60,11 +63,15 @@ def _straightened(images: Array) -> Array:
     zoom = jnp.sqrt(tall) / (_FIGURE_SIZE * height)
     # A narrow figure is widened half of the way, so that it is still the narrower.
     widening = jnp.sqrt(zoom * jnp.sqrt(wide) / (_FIGURE_SIZE * width))
-    v = zoom * (down - (height - 1) / 2)
-    h = widening * (across - (width - 1) / 2)
-    places = jnp.broadcast_arrays(centre[0] + v, centre[1] + h + shear * v)
+    cos, sin = (turn(np.array(turns))[:, None, None] for turn in (np.cos, np.sin))
+    down = down - (height - 1) / 2
+    across = across - (width - 1) / 2
+    v = zoom[:, None] * (cos * down - sin * across)
+    h = widening[:, None] * (sin * down + cos * across)
+    places = [centre[0][:, None] + v, centre[1][:, None] + h + shear[:, None] * v]
     sample = functools.partial(ndimage.map_coordinates, order=1)
-    return jax.vmap(jax.vmap(sample, (0, None)))(images, places)
+    turned = jax.vmap(jax.vmap(sample, (0, None)))(images, places)
+    return turned.swapaxes(1, 2).reshape(-1, *images.shape[1:])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,17 +95,32 @@ class Oriented(Kernel):
     mirror: float = 0.0
     opposite: float = 0.0
     """The weights with which the mirror image's maps, and the negative's, are added."""
+    turns: tuple[float, ...] = (0.0,)
+    """In radians: a straightened figure's features are added up over these rotations."""
 
     def __post_init__(self) -> None:
         """A file gives lists. As tuples, equal kernels share their compiled code."""
         object.__setattr__(self, "image_shape", tuple(self.image_shape))
         object.__setattr__(self, "layers", tuple(map(tuple, self.layers)))
+        object.__setattr__(self, "turns", tuple(self.turns))
 
     def features(self, x: np.ndarray) -> np.ndarray:
         images = as_images(x, self.image_shape)
-        return in_chunks(functools.partial(_features_of, self), images, len(_MIRRORED))
+        return in_chunks(
+            functools.partial(_features_of, self), images, len(_MIRRORED) * len(self.turns)
+        )
 
-    def _of(self, images: Array) -> Array:
+    def of_images(self, images: Array) -> Array:
+        """The features of a batch of shape (images, height, width, channels), in JAX."""
+        each = self.of_views(self.views(images))
+        return unit_rows(each.reshape(len(images), -1, each.shape[1]).sum(axis=1))
+
+    def of_views(self, views: Array) -> Array:
+        layers = [unit_rows(self._layer(views, *layer)) for layer in self.layers]
+        return unit_rows(jnp.hstack(layers))
+
+    def views(self, images: Array) -> Array:
+        """(images × turns, channels, height, width), at most 1 and on a ground of 0."""
         images = jnp.moveaxis(images, 3, 1)
         images /= jnp.maximum(jnp.abs(images).max(axis=(1, 2, 3), keepdims=True), 1e-300)
         images -= images.min(axis=(1, 2, 3), keepdims=True)
@@ -106,11 +128,9 @@ class Oriented(Kernel):
         grey = images.mean(axis=1)
         border = jnp.hstack([grey[:, 0], grey[:, -1], grey[:, :, 0], grey[:, :, -1]])
         images -= jnp.median(border, axis=1)[:, None, None, None]
-        images = _straightened(images) if self.straighten else images
-        layers = [unit_rows(self._layer(images, *layer)) for layer in self.layers]
-        return unit_rows(jnp.hstack(layers))
+        return _straightened(images, self.turns) if self.straighten else images
 
-    def _maps(self, grey: Array, scale: float) -> Array:
+    def maps(self, grey: Array, scale: float) -> Array:
         """(16, images, height, width)."""
         down, across = (_derivatives(n, scale) for n in grey.shape[1:])
         lines = [grey @ matrix.T for matrix in across]
@@ -141,7 +161,7 @@ class Oriented(Kernel):
             sums = jnp.einsum("ay,fiyb->fiab", down, maps @ across.T)
             return jnp.sqrt(jnp.maximum(sums - ROUNDING, 0))
 
-        cells = pooled(self._maps(grey, scale * max(side / _SIDE, _LEAST_ZOOM)))
+        cells = pooled(self.maps(grey, scale * max(side / _SIDE, _LEAST_ZOOM)))
         if images.shape[1] > 1:
             tints = images.swapaxes(0, 1) - grey
             tints = jnp.maximum(jnp.concatenate([tints, -tints]), 0)
@@ -165,4 +185,4 @@ class Oriented(Kernel):
         return Partial(bell, np.ones(()), params["lengthscale"])
 
 
-_features_of = jax.jit(Oriented._of, static_argnums=0)
+_features_of = jax.jit(Oriented.of_images, static_argnums=0)

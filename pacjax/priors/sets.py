@@ -18,7 +18,15 @@ def images(image_shape: Sequence[int]) -> dict[str, Any]:
     """
     shape = checked_shape(image_shape)
     shapes = Oriented(
-        shape, ((1.0, 4),), 1.5, 1.0, straighten=True, tuning=0.4, contrast=0.5, opposite=0.3
+        shape,
+        ((1.0, 4),),
+        1.5,
+        1.0,
+        straighten=True,
+        tuning=0.4,
+        contrast=0.5,
+        opposite=0.3,
+        turns=(-0.35, 0.0, 0.35),
     )
     layers = (0.7, 9), (1.0, 4), (1.5, 4)
     textures = Oriented(shape, layers, 0.6, 0.7, power=0.3, overlap=1.3, mirror=0.5)
