@@ -68,9 +68,14 @@ def in_chunks(function: Callable[[Any], Array], images: np.ndarray, num_maps: in
     """A compiled function's features of all images, a fixed number of them at a time."""
     room = _CHUNK_TILES * devices.float64_capacity().tile // (num_maps * images[0].size)
     size = int(np.clip(room, 1, _MOST_IMAGES))
-    chunks = (images[part] for part in devices.spans(len(images), size))
-    found = [function(padded(chunk, size).astype(np.float64)) for chunk in chunks]
-    return np.concatenate(jax.device_get(found))[: len(images)]
+    features = np.empty((0, 0))
+    for part in devices.spans(len(images), size):
+        # Each is awaited, since calls that wait in a queue would all hold their scratch memory.
+        found = np.asarray(function(padded(images[part], size).astype(np.float64)))
+        if part.start == 0:
+            features = np.empty((len(images), found.shape[1]))
+        features[part] = found[: part.stop - part.start]
+    return features
 
 
 def unit_rows(values: Array) -> Array:

@@ -64,10 +64,9 @@ def _straightened(images: Array, turns: tuple[float, ...]) -> Array:
     # A narrow figure is widened half of the way, so that it is still the narrower.
     widening = jnp.sqrt(zoom * jnp.sqrt(wide) / (_FIGURE_SIZE * width))
     cos, sin = (turn(np.array(turns))[:, None, None] for turn in (np.cos, np.sin))
-    down = down - (height - 1) / 2
-    across = across - (width - 1) / 2
-    v = zoom[:, None] * (cos * down - sin * across)
-    h = widening[:, None] * (sin * down + cos * across)
+    from_middle = down - (height - 1) / 2, across - (width - 1) / 2
+    v = zoom[:, None] * (cos * from_middle[0] - sin * from_middle[1])
+    h = widening[:, None] * (sin * from_middle[0] + cos * from_middle[1])
     places = [centre[0][:, None] + v, centre[1][:, None] + h + shear[:, None] * v]
     sample = functools.partial(ndimage.map_coordinates, order=1)
     turned = jax.vmap(jax.vmap(sample, (0, None)))(images, places)

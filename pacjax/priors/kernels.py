@@ -105,17 +105,21 @@ def dot_products(weights: Array, a: Array, b: Array) -> Array:
 
 
 def bell(variance: Array, scale: Array, a: Array, b: Array) -> Array:
-    """variance·exp(−|a − b|²/(2·scale²)) for every pair, with one scale or one for each column."""
+    """variance·exp(−|a − b|²/(2·scale²)) for every pair of rows, which must be near the origin."""
     if a.shape[1] <= _MAX_DIRECT_COLUMNS:
-        scales = jnp.broadcast_to(scale, a.shape[1])
-        gaps = ((a[:, None, j] - b[None, :, j]) / scales[j] for j in range(a.shape[1]))
-        squares = sum(gap**2 for gap in gaps)
+        squares = sum((a[:, None, j] - b[None, :, j]) ** 2 for j in range(a.shape[1]))
     else:
-        # Distances are the same from any origin, and a large offset no longer cancels.
-        a, b = ((rows - b[0]) / scale for rows in (a, b))
         squares = jnp.square(a).sum(axis=1)[:, None] + jnp.square(b).sum(axis=1) - 2 * (a @ b.T)
     # e^−100 is zero beside the diagonal, and keeps LAPACK from slow subnormal numbers.
-    return variance * jnp.exp(-0.5 * jnp.clip(squares, 0, 200))
+    return variance * jnp.exp(-0.5 * jnp.clip(squares / scale**2, 0, 200))
+
+
+def _bell_anywhere(variance: Array, scales: Array, a: Array, b: Array) -> Array:
+    """With one scale or one for each column."""
+    if a.shape[1] > _MAX_DIRECT_COLUMNS:
+        # Distances are the same from any origin, and a large offset no longer cancels.
+        a, b = (rows - b[0] for rows in (a, b))
+    return bell(variance, jnp.ones(()), a / scales, b / scales)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,7 +131,7 @@ class Rbf(Kernel):
                 f"lengthscale has {len(scale)} values but the rows have {features.shape[1]} "
                 "columns. Pass one number, or one for each column."
             )
-        return Partial(bell, params["variance"], scale)
+        return Partial(_bell_anywhere, params["variance"], scale)
 
 
 def covariances_agree(first: np.ndarray, second: np.ndarray) -> bool:

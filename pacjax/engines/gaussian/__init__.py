@@ -113,7 +113,6 @@ class GaussianEngine(Engine):
             space, linear = found
         else:
             return None
-        release_memory()
         design = Design(linear, rows, weights, order, loss, self.tick, final=True)
         release_memory()
         # The certificate passes over the rows as the design did.

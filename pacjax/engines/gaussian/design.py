@@ -19,6 +19,7 @@ from pacjax.families.losses import Loss, check_loss_range
 from pacjax.families.process import tiles
 from pacjax.families.process.tiles import Tiles
 from pacjax.progress.bar import Tick
+from pacjax.tracing.compiled import release_memory
 
 # A chunk's rows.
 _FEWEST_ROWS = 64
@@ -38,8 +39,6 @@ _MOST_VALUES = 1 << 29
 # The rows that choose the directions, and the values that they may hold.
 _SAMPLE_ROWS = 6144
 _SAMPLE_VALUES = 1 << 26
-# The stripes of rows that a thread takes at once.
-_STRIPES_AT_ONCE = 2
 # Of a typical score's variance: the least that a reading has, which keeps quotients finite.
 _LEAST_VARIANCE = 1e-14
 _ALIGNMENT = 64
@@ -107,13 +106,12 @@ def _directions(linear: Linear, numbers: np.ndarray) -> tuple[np.ndarray, float]
         directions = np.linalg.svd(sample[:_MOST_DIRECTIONS].T, full_matrices=False)[0]
         mean_square = np.vdot(sample, sample) / len(sample)
     else:
-
-        def gram_of(part: slice) -> np.ndarray:
-            values = _whitened(linear, numbers[part])
-            return values.product(values, tiles.LEFT_TRANSPOSED).to_host()
-
-        half = math.ceil(size / 2 / tiles.largest_side()) * tiles.largest_side()
-        gram = np.sum(linear.map(gram_of, list(devices.spans(size, half))), axis=0)
+        gram = np.zeros((linear.size, linear.size))
+        parts = list(devices.spans(size, tiles.largest_side()))
+        for wave in devices.spans(len(parts), devices.num_threads()):
+            held = linear.map(lambda part: _whitened(linear, numbers[part]), parts[wave])
+            for values in held:
+                gram += values.product(values, tiles.LEFT_TRANSPOSED).to_host()
         directions = _principal_axes(gram)
         mean_square = np.trace(gram) / (size * per_row)
     return np.ascontiguousarray(directions[:, :most]), math.sqrt(mean_square) or 1.0
@@ -169,6 +167,7 @@ class Design:
         self.scale = 1.0 if loss is None else scale
         self._unit = scale / self.scale
 
+        release_memory()
         labels = self._lay_out(linear, rows.index, numbers)
         stack = self._readings(linear, rows.index, labels is not None)
         taken = np.maximum(self.places, 0)
@@ -235,7 +234,7 @@ class Design:
             residuals[places] = left.reshape(len(places), -1)
             self.tick()
 
-        at_once = max(_STRIPES_AT_ONCE * tiles.largest_side() // num_loaded, 1)
+        at_once = max(tiles.largest_side() // num_loaded, 1)
         linear.map(fill, list(devices.spans(len(filled), at_once)))
         by_chunk = *self.places.shape, per_row
         loadings = loadings.reshape(len(self.places), -1, self.shape[1])

@@ -34,8 +34,6 @@ _NOISE = 1e-8
 _REDUNDANT = 1e-7
 # A kernel is no covariance if the points explain more than all of a row's variance by this share.
 _MAX_DEFECT = 1e-6
-# The stripes of rows that a thread takes at once.
-_CHUNK_STRIPES = 2
 # The most particles, and the most scores, that are worked on at once.
 _CHUNK_PARTICLES = 96
 _CHUNK_SCORES = 1 << 20
@@ -176,7 +174,7 @@ class InducedClassifiers:
         """For each chunk of rows, a list of ``use(rows, group, scores, sd)`` over the particles."""
         self.check_unchanged()
         inducing = self.inducing
-        size = _CHUNK_STRIPES * tiles.largest_side()
+        size = tiles.largest_side()
         group_size = int(
             np.clip(_CHUNK_SCORES // (size * inducing.num_scores), 1, _CHUNK_PARTICLES)
         )

@@ -11,7 +11,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from pacjax import devices
-from pacjax.data.arrays import as_traced, padded, whole_rows
+from pacjax.data.arrays import as_traced, whole_rows
 from pacjax.families.process import tiles
 from pacjax.families.process.tiles import zero_padded
 from pacjax.priors.kernels import Kernel, Params, covariances_agree
@@ -119,7 +119,7 @@ class Pairwise:
         for part in devices.spans(len(features), size):
             held = None
             if self._pairs.on_device is not None:
-                rows = np.array(padded(features[part], size))
+                rows = features[np.minimum(part.start + np.arange(size), part.stop - 1)]
                 if self._kernel.explicit:
                     width = math.ceil(rows.shape[1] / _FEATURE_STEP) * _FEATURE_STEP
                     rows = zero_padded(rows, (size, width))
