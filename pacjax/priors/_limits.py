@@ -131,6 +131,10 @@ class ConvLimit(Kernel):
     def features(self, x: np.ndarray) -> np.ndarray:
         return super().features(as_images(x, self.image_shape))
 
+    def learnable(self, params: Params, features: np.ndarray) -> dict[str, tuple[Any, Any]]:
+        """None: they are the network's. A gradient would also hold every place of every pair."""
+        return {}
+
     def values_per_pair(self, features: np.ndarray) -> int:
         starts = (_window_starts(n, self.kernel_size, self.stride) for n in self.image_shape[:2])
         return math.prod(map(len, starts))

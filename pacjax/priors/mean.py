@@ -92,7 +92,7 @@ class FrozenMean:
 
     @devices.float64()
     def __init__(self, mean: Mean, x: np.ndarray) -> None:
-        self._mean = mean
+        self.function = mean
         probe = as_working(x[evenly_spaced(len(x), _NUM_PROBE_ROWS)], np.float64)
         self._dtype = probe.dtype
         self.program: Program | None = None
@@ -118,12 +118,18 @@ class FrozenMean:
         self.score_shape = alone.shape[1:]
 
     @devices.float64()
+    def as_given(self, x: np.ndarray) -> np.ndarray:
+        """(rows, columns), by one direct call of the user's function."""
+        rows = np.array(as_working(x, np.float64))
+        values = np.asarray(
+            self.function(rows if self.program is None else jnp.asarray(rows)), float
+        )
+        _as_scores(values, len(x))  # it refuses a wrong shape
+        return values.reshape(len(x), -1)
+
     def plainly(self, x: np.ndarray) -> np.ndarray:
-        """By one direct call, to check the rest against."""
-        rows = as_working(x, np.float64)
-        if self.program is None:
-            return _on_host(self._mean, rows)
-        return _on_host(lambda rows: self._mean(jnp.asarray(rows)), rows)
+        """The scores by that direct call, to check the rest against."""
+        return _as_scores(self.as_given(x), len(x))
 
     def rows(self, x: np.ndarray) -> np.ndarray:
         """In the type that `program` takes."""
@@ -135,7 +141,7 @@ class FrozenMean:
         parts = []
         for part in devices.spans(len(x), _CHUNK_ROWS):
             if self.program is None:
-                parts.append(_on_host(self._mean, as_working(x[part], np.float64)))
+                parts.append(_on_host(self.function, as_working(x[part], np.float64)))
             else:
                 scores = _each_row(self.program, padded(self.rows(x[part]), _CHUNK_ROWS))
                 parts.append(np.asarray(scores)[: part.stop - part.start])

@@ -124,7 +124,7 @@ def check_convolutions(shape: tuple[int, ...], depth: int, kernel_size: int, str
             raise ValueError(
                 f"Images of shape {shape} are too small for this network: convolution {layer + 1} "
                 f"would get a side of {side}, and kernel_size is {kernel_size}. Use fewer "
-                "convolutions, or a smaller kernel_size or stride."
+                "convolutions (channels or depth), or a smaller kernel_size or stride."
             )
         side = (side - kernel_size) // stride + 1
 

@@ -4,6 +4,7 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import integrate, special, stats
 from sklearn.linear_model import LogisticRegression
@@ -154,15 +155,29 @@ def test_refusals(make, mean, message):
         pacjax.analyze(make(mean=mean), ROWS, LABELS, tolerance=0, effort=0.1)
 
 
-def test_a_mean_must_be_a_function_with_the_right_classes():
-    for make in (priors.rbf, priors.linear):
-        with pytest.raises(TypeError, match="decision_function"):
-            make(mean=np.ones(6))
-    with pytest.raises(
-        ValueError, match=r"scores for 3 classes, but the prior has a single.*classes="
-    ):
-        pacjax.analyze(priors.rbf(mean=in_jax(BY_CLASS)), X, Y)
-    with pytest.raises(
-        ValueError, match="one score a row, but the prior has one for each of its 3"
-    ):
-        pacjax.analyze(priors.rbf(mean=in_jax(SHIFTS)), X, np.arange(6) % 3)
+@pytest.mark.parametrize("make", [priors.rbf, priors.linear])
+def test_a_mean_must_be_a_function_with_the_right_classes(make):
+    with pytest.raises(TypeError, match="decision_function"):
+        make(mean=np.ones(6))
+    with pytest.raises(ValueError, match=r"for 3 classes, but the prior has a single.*classes="):
+        pacjax.analyze(make(mean=in_jax(BY_CLASS)), X, Y)
+    with pytest.raises(ValueError, match="for 2 classes, but the prior has 3 classes"):
+        pacjax.analyze(make(mean=in_jax(BY_CLASS[:, :2])), X, np.arange(6) % 3)
+    older = LogisticRegression().fit(*sample(50, 0))
+    with pytest.raises(ValueError, match=r"classes=model\.classes_"):
+        pacjax.analyze(make(mean=older.decision_function), *sample(30, 1), classes=[2, 0, 1])
+
+
+@pytest.mark.parametrize("make", [priors.rbf, priors.linear])
+@pytest.mark.slow
+def test_a_mean_that_does_not_suit_the_rows_gets_a_warning(make):
+    older, (x, y) = LogisticRegression().fit(*sample(300, 0)), sample(60, 1)
+
+    def said(mean, rows=x):
+        result = pacjax.analyze(make(mean=mean), rows, y, method="variational", effort=0.05)
+        return " ".join(warning for warning in result.warnings if "mean(x)" in warning)
+
+    assert said(older.decision_function) == ""
+    assert "logits" in said(older.predict_proba)
+    assert "worse than a guess" in said(lambda x: np.roll(older.decision_function(x), 1, axis=1))
+    assert "encoded" in said(older.decision_function, pd.DataFrame(x).add_prefix("c"))

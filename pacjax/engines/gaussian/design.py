@@ -41,6 +41,7 @@ _SAMPLE_ROWS = 6144
 _SAMPLE_VALUES = 1 << 26
 # Of a typical score's variance: the least that a reading has, which keeps quotients finite.
 _LEAST_VARIANCE = 1e-14
+# In bytes, of an array that JAX on a CPU can use where it lies.
 _ALIGNMENT = 64
 DRAWS_AT_ONCE = 24
 
@@ -173,12 +174,11 @@ class Design:
         taken = np.maximum(self.places, 0)
         stack = stack._replace(real=np.where(self.places < 0, 0, weights[taken]).astype(self.dtype))
         if loss is not None:
+            flips = np.random.default_rng(0).choice([-1, 1], stack.offsets.shape)
             stack = stack._replace(
                 y=loss.labels(rows, self.dtype)[taken],
                 own=rows.index[taken][..., None] == np.arange(max(num_scores, 2)),
-                flips=np.random.default_rng(0)
-                .choice([-1, 1], stack.offsets.shape)
-                .astype(self.dtype),
+                flips=flips.astype(self.dtype),
             )
         self._device = devices.first_device()
         self.stack = jax.device_put(stack._replace(label=labels))
@@ -205,11 +205,11 @@ class Design:
 
     def _readings(self, linear: Linear, index: np.ndarray, has_labels: bool) -> Chunk:
         """The stack, on the host, with only what does not depend on the loss's labels."""
-        turn = (
-            self.directions if linear.whitener is None else linear.whitener.times(self.directions)
-        )
+        turn = self.directions / self._unit
+        if linear.whitener is not None:
+            turn = linear.whitener.times(turn)
         side = tiles.side_for(linear.size)
-        held_turn = Tiles.of(turn / self._unit, (side, side))
+        held_turn = Tiles.of(turn, (side, side))
         per_row = self.num_readings // self.num_rows
         num_loaded = per_row if linear.num_columns == 1 else 1
         loadings = _aligned_zeros((self.places.size, num_loaded, self.shape[1]), self.dtype)
@@ -223,12 +223,10 @@ class Design:
             classes = index[numbers]
             found = linear.at(numbers, classes if self.loss is None and not has_labels else None)
             turned = found.values.product(held_turn)
-            loadings[places, :, : turn.shape[1]] = turned.to_host().reshape(
-                len(places), num_loaded, -1
-            )
-            offsets[places] = (
-                found.offsets if self.loss else as_leads(found.offsets, classes)
-            ) / self._unit
+            by_row = turned.to_host().reshape(len(places), num_loaded, -1)
+            loadings[places, :, : turn.shape[1]] = by_row
+            means = found.offsets if self.loss else as_leads(found.offsets, classes)
+            offsets[places] = means / self._unit
             left = np.maximum(found.variances / self._unit**2 - turned.sum_of_squares(1), 0)
             left = (1 + has_labels) * left + _LEAST_VARIANCE * self.scale**2
             residuals[places] = left.reshape(len(places), -1)

@@ -13,7 +13,7 @@ from pacjax.data.columns import listed
 from pacjax.data.options import Options
 from pacjax.data.study import Study
 from pacjax.errors import RETRY
-from pacjax.families import scale
+from pacjax.families import scale, starting
 from pacjax.families.base import Annotation, Classifiers, Held, State
 from pacjax.families.closures import check_constants
 from pacjax.families.guard import NUM_CHECKED, LossGuard
@@ -119,7 +119,10 @@ class ModelFamily:
         if ready and study.classes is not None:
             prior = dataclasses.replace(prior, num_classes=len(study.classes))
         if isinstance(prior, ShiftedLinear):
-            FrozenMean(prior.mean, x)  # its refusals name the cause more plainly than the guard's
+            mean = FrozenMean(prior.mean, x)  # it names a cause more plainly than the guard does
+            if options.loss is None and study.classes is not None:
+                num_classes = len(study.classes)
+                starting.check_fits(mean, study, num_classes if num_classes > 2 else 1)
         layout = None if ready else study.features.layout
         compiled = compile_model(prior, x, layout=layout, check_key=not ready)
         hypotheses, call = compiled.hypotheses, compiled.call
@@ -184,6 +187,8 @@ class ModelFamily:
             z = np.random.default_rng(0).normal(size=(_NUM_BATCHES, NUM_CHECKED, model.num_noise))
             scores = np.concatenate([self.classifiers.scores(batch, rows.x) for batch in z])
             found += scale.check_labels_in_reach(scores, rows, self.guard.losses.loss)
+        if isinstance(prior := self.compiled.call.model, ShiftedLinear):
+            found += starting.warnings(FrozenMean(prior.mean, study.rows.x), study)
         if self.compiled.unsampled:
             found.append(
                 "These module weights have no prior and keep their initial values: "

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,7 +11,7 @@ from pacjax.data.arrays import Arrays, Rows, evenly_spaced, first_equal_row, pre
 from pacjax.data.options import Options
 from pacjax.data.randomness import generator, resample
 from pacjax.data.study import Study
-from pacjax.families import scale
+from pacjax.families import scale, starting
 from pacjax.families.base import NUM_RESTORED_DRAWS, Annotation, Axis, Classifiers, Held, State
 from pacjax.families.closures import check_constants
 from pacjax.families.guard import FAULT, LossGuard
@@ -63,20 +62,10 @@ def _check_users_functions(prior: GaussianProcess, study: Study, num_scores: int
             process.check_domain(rows.x, name)
         constants += process.variance.constants if process.variance else []
         if process.mean is not None:
-            _check_mean_fits(process.mean, study, num_scores)
+            starting.check_fits(process.mean, study, num_scores)
+            program = process.mean.program
+            check_constants(program.constants if program else [], study.rows, "mean")
     check_constants(constants, study.rows, "kernel")
-
-
-def _check_mean_fits(mean: FrozenMean, study: Study, num_scores: int) -> None:
-    check_constants(mean.program.constants if mean.program else [], study.rows, "mean")
-    if math.prod(mean.score_shape) == num_scores:
-        return
-    given = f"scores for {mean.score_shape[0]} classes" if mean.score_shape else "one score a row"
-    wanted = "a single score" if num_scores == 1 else f"one for each of its {num_scores} classes"
-    raise ValueError(
-        f"mean(x) gives {given}, but the prior has {wanted}. Its columns must be the classes, in "
-        "sorted order or in that of classes=, where you can also list those that y lacks."
-    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -191,14 +180,16 @@ class ProcessFamily:
         self.guard.check_means(scores, train_losses, rows, resolution, classifiers.doubt)
 
     def warnings(self, particles: np.ndarray, counts: np.ndarray, study: Study) -> list[str]:
+        mean = self.prior.mean
+        found = [] if mean is None else starting.warnings(FrozenMean(mean, study.rows.x), study)
         if study.classes is not None:
-            return []
+            return found
         rows = study.rows.take(slice(NUM_CHECKED_ROWS))
         points = (process := Process(self.prior, rows.x)).at(rows.x)
         variances = process.variances(process.placed(points, tiles.NARROW))
         noise = generator(0).normal(size=(NUM_CHECKED_ROWS, len(rows.x)))
         scores = points.mean[:, 0] + np.sqrt(np.maximum(variances, 0)) * noise
-        return scale.check_labels_in_reach(scores, rows, self.guard.loss)
+        return found + scale.check_labels_in_reach(scores, rows, self.guard.loss)
 
     def annotate(self, particles: np.ndarray, sites: Arrays, study: Study) -> Annotation:
         axes = {("f", 0): Axis("row", study.row_numbers.tolist())} if "f" in sites else {}
