@@ -1,6 +1,5 @@
 """A kernel's values for all pairs among two sets of features, a tile at a time."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -88,9 +87,10 @@ class Pairwise:
         self.is_frozen = self._pairs.is_frozen
         room = min(_TILES_HELD * devices.float64_capacity().tile, _MOST_HELD)
         self._step = 1 << max(int(math.log2(room / kernel.values_per_pair(example))) // 2, 0)
+        # Frozen now: by the time that such rows come, what the kernel reads may have been edited.
+        self.for_fractions = self._frozen_for_fractions()
 
-    @functools.cached_property
-    def for_fractions(self) -> "Pairwise | None":
+    def _frozen_for_fractions(self) -> "Pairwise | None":
         """Of a kernel that was frozen for whole numbers, unless it tells floats from those."""
         if self._example.dtype.kind != "i":
             return None
