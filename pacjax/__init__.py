@@ -3,7 +3,11 @@
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
+from pacjax import forking
+
 __version__ = "0.2.0"
+
+forking.watch()
 
 if TYPE_CHECKING:
     from pacjax import bounds, losses, luckiness, priors

@@ -46,7 +46,7 @@ def orthant(cov: Any, mean: Any = None, *, seed: int = 0, effort: float = 1.0) -
     -1.1
     """
     options = Options(tolerance=0, effort=effort, seed=seed, progress=False)
-    with devices.turn:
+    with devices.turn():
         return _orthant(cov, mean, options)
 
 

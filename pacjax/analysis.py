@@ -16,7 +16,7 @@ from pacjax.certificate.certify import Origin, as_tuned, spend
 from pacjax.certificate.held_out import vote_errors
 from pacjax.certificate.making import Making, check_alone
 from pacjax.certificate.record import Draws
-from pacjax.data.arrays import Rows, as_working, contradiction, fingerprint
+from pacjax.data.arrays import Rows, as_working, contradiction, fingerprint, first_equal_row
 from pacjax.data.options import Options, clock_for
 from pacjax.data.randomness import BASELINE, generator, resample
 from pacjax.data.study import Study, make_study, no_class_for
@@ -26,7 +26,7 @@ from pacjax.errors import RETRY, NoAgreementError
 from pacjax.families.base import Family
 from pacjax.families.guard import NUM_CHECKED
 from pacjax.families.probing import probes_agree
-from pacjax.families.table import family_of
+from pacjax.families.table import freeze
 from pacjax.progress.clock import OutOfTimeError
 from pacjax.result import Result, result_of
 from pacjax.tracing import compiled, disk
@@ -134,7 +134,7 @@ def study_for(
 
 
 def analyze_study(prior: Any, study: Study, options: Options) -> Result:
-    with devices.turn, devices.precision(dtype := devices.working_dtype()):
+    with devices.turn(), devices.precision(dtype := devices.working_dtype()):
         compiled.tidy()
         began, prior_bound = time.perf_counter(), None
         family, study = _frozen(prior, study, options)
@@ -155,7 +155,7 @@ def analyze_study(prior: Any, study: Study, options: Options) -> Result:
 
 def _frozen(prior: Any, given: Study, options: Options) -> tuple[Family, Study]:
     """The prior as a family, and the rows as it reads them."""
-    family, study = family_of(prior).of(prior, given, options)
+    family, study = freeze(prior, given, options)
     study.check_inputs_by_name(options)
     if options.is_balanced and study.unknown_label is not None:
         raise no_class_for(study.unknown_label)
@@ -201,7 +201,7 @@ def _holdout_bound(family: Family, study: Study, options: Options, dtype: Any) -
     budget = options.clock.seconds if options.clock.is_set else None
     options = dataclasses.replace(options, clock=clock_for(budget))
     family = family.for_rows(study.rows)
-    with devices.turn, devices.precision(dtype):
+    with devices.turn(), devices.precision(dtype):
         lineup = choice.line_up(Problem(family, study.rows, options))
         found = _analyzed(family, lineup, study, options, None, Baselines({}))
     if options.loss is not None:
@@ -293,7 +293,7 @@ def _first_limit(
     if (pair := contradiction(as_working(rows.x, family.dtype), rows.index)) is None:
         return limit, ()
     how, remedy = "are equal", 'Pass a tolerance above 0, or tolerance="auto".'
-    if rounded := not np.array_equal(*rows.x[list(pair)]):
+    if rounded := bool(first_equal_row(rows.x[list(pair)])[1] == 1):
         how = f"became equal in {family.dtype}"
         remedy = 'Call jax.config.update("jax_enable_x64", True) to keep them apart.'
     names = study.row_names.format(*study.row_numbers[list(pair)])

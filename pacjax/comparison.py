@@ -18,7 +18,7 @@ from pacjax.report import html, study_plots, tables
 from pacjax.result import Result
 from pacjax.storage import comparisons, netcdf
 from pacjax.storage.files import PathLike
-from pacjax.sweeps.checkpoint import Checkpoint
+from pacjax.sweeps.checkpoint import Checkpoint, locked
 from pacjax.sweeps.differences import Difference, Pairing
 from pacjax.sweeps.running import INTERRUPTED, analyze_each, loss_name, ranked, tabulate
 
@@ -151,7 +151,7 @@ def compare(
 
     ``checkpoint`` names a file that is written after each prior. The same call again takes the
     finished ones from it; one with other data, options or priors is refused, as is one that swaps a
-    prior that failed.
+    prior that failed, or that starts while another is at work on the file.
 
     ``reserve`` divides δ by that number in place of ``len(priors)``. Later calls with the same
     checkpoint may then add priors, up to that many in all. The list that they come from must be
@@ -198,7 +198,8 @@ def compare_study(
     if checkpoint is None:
         results, failed = analyze_each(jobs, options, reserve=reserve)
     else:
-        kept = Checkpoint(checkpoint, priors, study, options, reserve)
-        results, failed = analyze_each(jobs, options, kept.resume(), kept.keep, reserve)
+        with locked(checkpoint):
+            kept = Checkpoint(checkpoint, priors, study, options, reserve)
+            results, failed = analyze_each(jobs, options, kept.resume(), kept.keep, reserve)
     results = ranked({name: results[name] for name in priors if name in results})
     return Comparison(tabulate(results, failed), results, options.delta)

@@ -11,7 +11,7 @@ import pandas as pd
 
 from pacjax.analysis import analyze, study_for
 from pacjax.bounds.checks import count
-from pacjax.data.labels import check_labels
+from pacjax.data.labels import check_targets
 from pacjax.data.options import Options, clock_for
 from pacjax.data.randomness import CURVE, generator
 from pacjax.data.study import make_study
@@ -105,7 +105,7 @@ def learning_curve(
     test, classes = options.pop("test", None), options.pop("classes", None)
     checked = Options(clock=clock_for(options.pop("max_seconds", None)), **options)
     study_for(x, y, test, classes, checked)  # so that bad data raises before any work
-    order = generator(checked.seed, CURVE).permutation(len(check_labels(y)))
+    order = generator(checked.seed, CURVE).permutation(len(check_targets(y)))
     subsets = {size: np.sort(order[:size]) for size in _checked_sizes(sizes, len(order))}
     given = x, y, test, classes, checked
     jobs = {

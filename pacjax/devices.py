@@ -22,6 +22,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from threadpoolctl import ThreadpoolController
 
+from pacjax.forking import check_not_forked
+
 T = TypeVar("T")
 U = TypeVar("U")
 
@@ -31,9 +33,41 @@ RUN_AXIS = "runs"
 _PLAIN = (np.ndarray, np.generic, jax.Array, bool, int, float, str)
 _worker = threading.local()
 
-turn = threading.RLock()
-"""Held for a whole analysis. NumPyro's handlers and BLAS's threads belong to the process, so two
-analyses at once would draw each other's sites and change each other's rounding."""
+_turn = threading.RLock()
+
+
+@contextlib.contextmanager
+def _usual_settings() -> Iterator[None]:
+    """In this thread, set aside the settings of JAX that our own programs would trip over.
+
+    None of them changes a value. Those that do, such as the kind of random key, stay the user's.
+    """
+    check_not_forked()
+    has_mesh = not jax.sharding.get_abstract_mesh().empty
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.debug_key_reuse(False),
+        jax.check_tracer_leaks(False),
+        jax.legacy_prng_key("allow"),
+        jax.disable_jit(False),
+        jax.transfer_guard("allow"),
+        jax.set_mesh(None) if has_mesh else contextlib.nullcontext(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def turn() -> Iterator[None]:
+    """Held for a whole analysis.
+
+    NumPyro's handlers and BLAS's threads belong to the process, so two analyses at once would draw
+    each other's sites and change each other's rounding.
+    """
+    with _usual_settings(), _turn:
+        yield
 
 
 def working_dtype() -> np.dtype:
@@ -43,8 +77,12 @@ def working_dtype() -> np.dtype:
 
 @contextlib.contextmanager
 def precision(dtype: Any) -> Iterator[None]:
-    """Exact matrix products in ``dtype``. JAX keeps both settings per thread."""
-    with jax.enable_x64(np.dtype(dtype) == np.float64), jax.default_matmul_precision("highest"):
+    """Exact matrix products in ``dtype``. JAX keeps these settings per thread."""
+    with (
+        _usual_settings(),
+        jax.enable_x64(np.dtype(dtype) == np.float64),
+        jax.default_matmul_precision("highest"),
+    ):
         yield
 
 

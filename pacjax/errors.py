@@ -1,5 +1,8 @@
 """Our one public exception, and words that several messages share."""
 
+import traceback
+from pathlib import Path
+
 # For whenever advice amounts to a second attempt.
 RETRY = (
     "A second analysis of these rows is a retry, and the deltas of all attempts add up: "
@@ -15,3 +18,13 @@ NO_LEFT_OUT_ROWS = (
 
 class NoAgreementError(ValueError):
     """No hypothesis within the tolerance was found, or none can exist."""
+
+
+def in_brief(error: BaseException) -> str:
+    """An error's type and first paragraph; for one without words, the line that raised it."""
+    said = " ".join(str(error).strip().partition("\n\n")[0].split()).rstrip(".")
+    if said:
+        return f"{type(error).__name__}: {said:.300}."
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    code = f": {place.line}" if place.line else ""
+    return f"{type(error).__name__} in {Path(place.filename).name}, line {place.lineno}{code}."

@@ -21,6 +21,8 @@ class _ReadyLoss:
     scale: float
 
     def __call__(self, scores: Any, y: Any) -> Any:
+        if scores.shape == y.shape and y.ndim == 2:  # several numbers a row count alike
+            return self(scores.ravel(), y.ravel()).reshape(y.shape).mean(axis=1)
         if scores.shape != y.shape:
             raise ValueError(
                 f"{self!r} needs one score for each row, but the scores have shape {scores.shape} "

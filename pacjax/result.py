@@ -100,7 +100,7 @@ class Result(Record):
             return self._saved.annotation
         assert self._making is not None
         origin, sites = self._making.origin, self._sites
-        with devices.turn:
+        with devices.turn():
             return origin.family.annotate(self._draws.particles, sites, origin.study)
 
     @functools.cached_property
@@ -207,7 +207,7 @@ class Result(Record):
         """
         rows = self._new_rows(x)
         particles = np.repeat(self._draws.particles, self._draws.counts, axis=0)
-        with devices.turn:
+        with devices.turn():
             size = len(particles) * len(rows) * self._predictor.scores(particles[:1], rows[:1]).size
             if size > _MOST_SCORES:
                 raise ValueError(
@@ -239,7 +239,7 @@ class Result(Record):
         distinct = self._training.new_places(rows, self.settings["repeats"])
         if loss is None:
             loss = certified_loss(self, self._making and self._making.origin.family.loss)
-        with devices.turn:
+        with devices.turn():
             return assess(self, self._draws, self._predictor, rows, distinct, loss)
 
     @property
@@ -267,7 +267,7 @@ class Result(Record):
                 f"max_seconds={max_seconds:g} is too short for another run of this plan. Pass "
                 f"max_seconds={self._making.seconds_for_more()} or more."
             )
-        with devices.turn:
+        with devices.turn():
             began = time.perf_counter() - self.seconds
             making, found = self._making.extended(num_runs, show, clock)
             assert found is not None, "runs that were alive are still in the pool"
@@ -308,7 +308,7 @@ class Result(Record):
 
     def _as_saved(self) -> saving.Saved:
         draws = self._draws
-        with devices.turn:
+        with devices.turn():
             if self._saved is not None:
                 saved = self._saved._replace(record=self, draws=draws)
             else:
@@ -397,7 +397,7 @@ class Result(Record):
 
 
 def _classifiers_of(saved: saving.Saved, prior: Any) -> Classifiers | None:
-    with devices.turn:
+    with devices.turn():
         return restore(saved.held, prior) if saved.predicts else None
 
 

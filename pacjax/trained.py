@@ -135,17 +135,16 @@ def certify(
     with listening() as questions:
         found = _predicted(predict, x, n)
     wrong = _read_as_labels(found, classes) != index
-    rows = x.tocsr() if hasattr(x, "tocsr") else x
     # A process's draw is random, but afresh for each row, so its errors are still independent.
     is_single = isinstance(getattr(model, "_single", model), Single)
     for row in () if is_single else np.unique(evenly_spaced(n, _NUM_ALONE)):
-        if _predicted(predict, take_rows(rows, np.array([row])), 1)[0] != found[row]:
+        if _predicted(predict, take_rows(x, np.array([row])), 1)[0] != found[row]:
             raise ValueError(
                 f"The model gives row {row} another label alone than among the others. So it "
                 "depends on other rows, as batch normalisation does, or draws random numbers, as "
                 "dropout does, and no bound holds. Put it in its mode for evaluation."
             )
-    distinct = _distinct(rows, labels, index, questions, reading)
+    distinct = _distinct(x, labels, index, questions, reading)
     counted = np.isin(np.arange(n), np.arange(n) if distinct is None else distinct)
     each = {
         name: error_bound(wrong[index == k], counted[index == k], delta / len(classes))

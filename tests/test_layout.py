@@ -18,10 +18,10 @@ def nodes(kind):
     ]
 
 
-def test_only_the_verbs_and_two_modules_lie_loose():
+def test_only_the_verbs_and_three_modules_lie_loose():
     verbs = {"__init__", "__main__", "analysis", "comparison", "result", "_orthant", "mcmc"}
     verbs |= {"curve", "estimator", "loading", "single", "trained", "assessment", "losses"}
-    assert {path.stem for path in ROOT.glob("*.py")} - verbs == {"devices", "errors"}
+    assert {path.stem for path in ROOT.glob("*.py")} - verbs == {"devices", "errors", "forking"}
 
 
 def test_one_class_per_name():

@@ -58,6 +58,9 @@ def constant_loss(rows: Rows, loss: Loss) -> float | None:
     groups = [_best_on_line(line, few, loss, shape) for line in lines]
     if shape and (rows.index >= 0).all():
         groups += _by_class(rows, shape[0])
+    if shape and rows.y.shape[1:] == shape:  # a score for each of several labels
+        centres = np.array([np.median(rows.y, axis=0), rows.y.mean(axis=0)])
+        groups += [centres, 2 * centres - 1]
     found = np.concatenate([_mean_losses(group, few, loss) for group in groups])
     best = np.concatenate(groups)[[found.argmin()]]
     least = float(_mean_losses(best, rows, loss)[0])

@@ -33,7 +33,7 @@ def lazy_estimate(
     @functools.cache
     def estimate() -> Estimate | None:
         try:
-            with devices.turn:
+            with devices.turn():
                 return _Source(origin, certificate).estimate()
         except (ValueError, FloatingPointError) as error:
             # Printing and saving ask for it, and must not cost the user a certificate.

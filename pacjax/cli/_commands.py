@@ -13,9 +13,11 @@ from pacjax.cli._arguments import PRIOR_NAMES
 from pacjax.cli._messages import with_flags
 from pacjax.cli._outputs import has_digits
 from pacjax.data.labels import Census, count_classes
+from pacjax.data.named import take_rows
 from pacjax.data.options import Options
 from pacjax.data.randomness import HOLDOUT, generator
 from pacjax.data.readers import read_table
+from pacjax.data.sparse import is_sparse
 from pacjax.data.study import MANY_VALUES, split_rows
 from pacjax.progress.clock import Clock
 
@@ -91,7 +93,7 @@ def _read(arguments: argparse.Namespace) -> _Data:
     if arguments.holdout is not None:
         held, kept = _held_and_kept(len(y), arguments.holdout, arguments.seed)
         notes += (f"Of the file's {len(y):,} rows, {len(held):,} drawn at random are held out.",)
-        (x, y), test = ((x.take(rows, axis=0), y[rows]) for rows in (kept, held))
+        (x, y), test = ((take_rows(x, rows), y[rows]) for rows in (kept, held))
     elif arguments.test is not None:
         other = read_table(arguments.test, arguments.target, **options, like=table)
         test, notes = (other.x, other.y), notes + tuple(f"Test file: {n}" for n in other.notes)
@@ -127,7 +129,8 @@ def _choose_priors(arguments: argparse.Namespace, data: _Data) -> dict[str, Any]
     from pacjax.cli import _priors  # JAX is slow to import, so a bad file is reported first
 
     names = arguments.prior or ["linear"]
-    if arguments.prior is None and arguments.command == "compare":
+    # The priors for tables would need sparse rows made dense.
+    if arguments.prior is None and arguments.command == "compare" and not is_sparse(data.x):
         rest = arguments.method, not isinstance(arguments.tolerance, str)
         names = _priors.default_names(data.x.shape, len(np.unique(data.y)), *rest)
     own = _priors.from_files([name for name in names if name not in PRIOR_NAMES])
@@ -145,6 +148,8 @@ def run(arguments: argparse.Namespace, clock: Clock) -> "Result | Comparison":
     options = Options(**{name: getattr(arguments, name) for name in _OPTIONS}, clock=clock)
     given = data.x, data.y, data.test, data.classes
     study = analysis.study_for(*given, options, test_is_split=arguments.holdout is not None)
+    if is_sparse(data.x):  # these rows chose its columns, and so must not be certified
+        study = study.with_aside(options.seed).screened(options)
     study = dataclasses.replace(
         study,
         notes=data.notes + study.notes,

@@ -13,11 +13,12 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from pacjax.data import limits
 from pacjax.data.cells import each, is_among, number
 from pacjax.data.columns import (
     CONVENTIONS,
@@ -30,12 +31,18 @@ from pacjax.data.columns import (
     listed,
 )
 from pacjax.data.counters import counts_rows, is_in_order
+from pacjax.data.vectors import holds_nested, read_vectors, usual_size
 
 MAX_CATEGORIES = 30
 MAX_DEVIATIONS = 10.0
 # A matrix with more entries is kept in float32.
 _MOST_IN_FLOAT64 = 50_000_000
-_BLOCK = 50_000  # rows encoded at a time
+# The rows, and the features of them, that are encoded at a time.
+_BLOCK = 50_000
+_BLOCK_CELLS = 1 << 24
+# The matrix is held once, and then again in the working precision.
+_NUM_COPIES = 2
+_FEWER_COLUMNS = "Leave some columns out, or pass a SciPy sparse matrix of your own making."
 
 _MISSING = ""  # the category of an empty cell
 _UNITS = {"number": 1.0, "date": 86_400e6}
@@ -96,10 +103,34 @@ class _OneHot:
 
 
 @dataclasses.dataclass(frozen=True)
+class _Vectors:
+    """A vector in each cell, whose entries are scaled as columns of numbers are."""
+
+    name: str
+    kind: str  # "vector"
+    centers: tuple[float, ...]
+    scales: tuple[float, ...]
+    limits: tuple[float, ...]
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [f"{self.name}[{place}]" for place in range(len(self.centers))]
+
+    def encode(self, cells: pd.Series, out: np.ndarray) -> None:
+        values = read_vectors(cells, len(self.centers))
+        limit = np.array(self.limits)
+        with np.errstate(over="ignore"):
+            out[:] = np.nan_to_num(np.clip((values - self.centers) / self.scales, -limit, limit))
+
+
+_Column = _Scaled | _OneHot | _Vectors
+
+
+@dataclasses.dataclass(frozen=True)
 class Encoder:
     """A fixed map from one row of a table to one row of features."""
 
-    columns: tuple[_Scaled | _OneHot, ...]
+    columns: tuple[_Column, ...]
     notes: tuple[str, ...]
     in_float32: bool = False
 
@@ -107,12 +138,24 @@ class Encoder:
     def feature_names(self) -> tuple[str, ...]:
         return tuple(name for column in self.columns for name in column.feature_names)
 
+    @property
+    def has_vectors(self) -> bool:
+        return any(isinstance(column, _Vectors) for column in self.columns)
+
     def has_dropped_counter(self, name: str) -> bool:
         return _note(name, _COUNTER) in self.notes
 
     def for_rows(self, num_rows: int) -> "Encoder":
-        is_large = num_rows * len(self.feature_names) > _MOST_IN_FLOAT64
-        return dataclasses.replace(self, in_float32=is_large)
+        """Refuses a matrix that would be too large, before any of it is made."""
+        num_features = len(self.feature_names)
+        what = "The table's columns make {} features"
+        limits.check_count(num_features, limits.MAX_TABLE_FEATURES, what, _FEWER_COLUMNS)
+        num_cells = num_rows * num_features
+        what = "The table's features would fill {} cells"
+        limits.check_count(num_cells, limits.MAX_CELLS, what, limits.FEWER_ROWS)
+        num_bytes = _NUM_COPIES * num_cells * np.dtype(np.float32).itemsize
+        limits.check_memory(num_bytes, "Encoding the table", limits.FEWER_ROWS)
+        return dataclasses.replace(self, in_float32=num_cells > _MOST_IN_FLOAT64)
 
     def transform(self, frame: pd.DataFrame, rows: Any = slice(None)) -> np.ndarray:
         """Return finite features, shape (rows, features). Columns are matched by name."""
@@ -124,11 +167,12 @@ class Encoder:
             )
         dtype = np.float32 if self.in_float32 else np.float64
         matrix = np.zeros((len(rows), len(self.feature_names)), dtype)
-        for first in range(0, len(rows), _BLOCK):
-            cells, start = _by_name(frame.iloc[rows[first : first + _BLOCK]]), 0
+        size = min(_BLOCK, _BLOCK_CELLS // matrix.shape[1]) if self.has_vectors else _BLOCK
+        for first in range(0, len(rows), size):
+            cells, start = _by_name(frame.iloc[rows[first : first + size]]), 0
             for column in self.columns:
                 own = slice(start, start := start + len(column.feature_names))
-                column.encode(cells[column.name], matrix[first : first + _BLOCK, own])
+                column.encode(cells[column.name], matrix[first : first + size, own])
         return matrix
 
     def to_dict(self) -> dict[str, Any]:
@@ -161,11 +205,14 @@ def fit_encoder(frame: pd.DataFrame, places: np.ndarray | None = None) -> Encode
     orders = [np.arange(len(frame)) if places is None else places]
     if pd.api.types.is_integer_dtype(frame.index):
         orders.append(frame.index.to_numpy())
+    what = "The table has {} columns"
+    limits.check_count(frame.shape[1], limits.MAX_TABLE_FEATURES, what, _FEWER_COLUMNS)
     given = _by_name(frame)
     if frame.empty:
         raise ValueError(f"The table needs at least one row and column, but is {frame.shape}.")
-    rules = judge({name: cells for name, cells in given.items() if cells.dtype != "category"})
-    fits = {n: _fit_column(n, cells, rules.get(n), orders) for n, cells in given.items()}
+    nested = {name: _fit_nested(name, cells) for name, cells in given.items()}
+    rules = judge({n: c for n, c in given.items() if not (nested[n] or c.dtype == "category")})
+    fits = {n: nested[n] or _fit_column(n, c, rules.get(n), orders) for n, c in given.items()}
     columns = tuple(column for column, _ in fits.values() if column is not None)
     notes = tuple(_note(name, note) for name, (_, note) in fits.items() if note)
     if not columns:
@@ -177,7 +224,35 @@ def _note(name: str, words: str) -> str:
     return f"Column {name!r} {words}."
 
 
-_Fit = tuple[_Scaled | _OneHot | None, str]  # the column, None if dropped, and a note or ""
+_Fit = tuple[_Column | None, str]  # the column, None if dropped, and a note or ""
+
+
+def _fit_nested(name: str, cells: pd.Series) -> _Fit | None:
+    """None if its cells hold one value each."""
+    size = usual_size(cells)
+    if size is None:
+        why = "is dropped: it holds lists or records, but not vectors of one length"
+        return (None, why) if holds_nested(cells) else None
+    what = "A column holds vectors of {} numbers"
+    limits.check_count(size, limits.MAX_TABLE_FEATURES, what, "Pass them as an array.")
+    scalings = [_scaling(entry[~np.isnan(entry)]) for entry in read_vectors(cells, size).T]
+    column = _Vectors(name, "vector", *zip(*scalings, strict=True))
+    return column, f"holds vectors, which give {size:,} features"
+
+
+class _Scaling(NamedTuple):
+    center: float
+    scale: float
+    limit: float
+
+
+def _scaling(known: np.ndarray) -> _Scaling:
+    size = float(np.abs(known).max(initial=0)) or 1.0  # squares of raw values could overflow
+    scale = float((known / size).std()) * size if len(known) else 0.0
+    if scale == 0 or known.min() == known.max():
+        # A rare flag is often constant on a few rows, and may still matter on the rest.
+        return _Scaling(float(known[0]) if len(known) else 0.0, size, 1.0)
+    return _Scaling(float((known / size).mean()) * size, scale, MAX_DEVIATIONS)
 
 
 def _fit_column(name: str, cells: pd.Series, rule: Rule | None, orders: list[np.ndarray]) -> _Fit:
@@ -213,17 +288,15 @@ def _fit_column(name: str, cells: pd.Series, rule: Rule | None, orders: list[np.
 
 
 def _fit_scale(name: str, rule: Rule, known: np.ndarray, num_missing: int, has_text: bool) -> _Fit:
-    size = float(np.abs(known).max()) or 1.0  # squares of raw values could overflow
-    center, scale = float((known / size).mean()) * size, float((known / size).std()) * size
-    kind, limit, note = rule.kind, MAX_DEVIATIONS, ""
-    if known.min() == known.max() or scale == 0:
-        # A rare flag is often constant on a few rows, and may still matter on the rest.
-        center, scale, limit = float(known[0]), size, 1.0
+    scaling = _scaling(known)
+    kind = rule.kind
+    note = ""
+    if scaling.limit < MAX_DEVIATIONS:
         note = "is constant on the rows set aside; other values are clipped to ±1"
     elif has_text:
         note = f"holds {kind}s as text; a cell that is not a {kind} counts as missing"
     conventions = rule.conventions if has_text else ()
-    return _Scaled(name, kind, center, scale, limit, num_missing >= 2, has_text, conventions), note
+    return _Scaled(name, kind, *scaling, num_missing >= 2, has_text, conventions), note
 
 
 def _fit_categories(name: str, cells: pd.Series) -> _Fit:
@@ -240,7 +313,12 @@ def _fit_categories(name: str, cells: pd.Series) -> _Fit:
     return _OneHot(name, "category", tuple(sorted(repeated[:MAX_CATEGORIES]))), note
 
 
-def _restore(fields: Mapping[str, Any]) -> _Scaled | _OneHot:
+def _restore(fields: Mapping[str, Any]) -> _Column:
+    if fields["kind"] == "vector":
+        numbers = np.array([fields["centers"], fields["scales"], fields["limits"]], np.float64)
+        if not (np.isfinite(numbers).all() and (numbers[1:] > 0).all()):
+            raise ValueError(f"column {fields['name']}")
+        return _Vectors(fields["name"], "vector", *map(tuple, numbers.tolist()))
     if fields["kind"] == "category":
         return _OneHot(**{**fields, "categories": tuple(fields["categories"])})
     column = _Scaled(**{**fields, "conventions": tuple(fields.get("conventions", ()))})

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from pacjax.data.arrays import Rows, evenly_spaced
+from pacjax.data.sparse import SparseRows
 
 # Cells that are hashed at once, so that memory does not grow with the table.
 _BLOCK_CELLS = 1 << 18
@@ -44,6 +45,13 @@ def _rounded(values: np.ndarray) -> np.ndarray:
         return values.astype(np.float32) + np.float32(0)  # adding zero makes −0.0 and 0.0 one
 
 
+def _bits(values: np.ndarray) -> np.ndarray:
+    bits = _rounded(values).view(np.uint32)
+    # Small whole numbers differ only in their high bits, which a product would push out.
+    bits ^= bits >> np.uint32(16)
+    return bits
+
+
 def row_keys(
     x: np.ndarray, columns: np.ndarray | None = None, steps: np.ndarray | None = None
 ) -> np.ndarray:
@@ -54,18 +62,20 @@ def row_keys(
         columns: The places in a flattened row that count; by default all.
         steps: For every place, what its values are rounded to first.
     """
-    flat = x.reshape(len(x), math.prod(x.shape[1:]))
     places = slice(None) if columns is None else columns
-    factors = np.random.PCG64(0).random_raw(flat.shape[1])[places] | np.uint64(1)
+    factors = np.random.PCG64(0).random_raw(math.prod(x.shape[1:]))[places] | np.uint64(1)
+    if isinstance(x, SparseRows):  # a zero adds nothing to a key
+        stored = x.matrix
+        values = stored.data if steps is None else np.rint(stored.data / steps[stored.indices])
+        sums = np.cumsum(np.r_[np.uint64(0), _bits(values) * factors[stored.indices]])
+        return np.diff(sums[stored.indptr])
+    flat = x.reshape(len(x), math.prod(x.shape[1:]))
     keys = np.empty(len(flat), np.uint64)
     size = max(_BLOCK_CELLS // flat.shape[1], 1)
     for start in range(0, len(flat), size):
         block = flat[start : start + size, places]
         block = block if steps is None else np.rint(block / steps[places])
-        bits = _rounded(block).view(np.uint32)
-        # Small whole numbers differ only in their high bits, which a product would push out.
-        bits ^= bits >> np.uint32(16)
-        keys[start : start + size] = np.einsum("ij,j->i", bits, factors, dtype=np.uint64)
+        keys[start : start + size] = np.einsum("ij,j->i", _bits(block), factors, dtype=np.uint64)
     return keys
 
 
@@ -88,7 +98,8 @@ def group_rows(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Numbers that equal inputs share, and numbers that equal inputs with equal labels share."""
     by_input = _codes(np.concatenate([row_keys(part.x, columns, steps) for part in parts]))
-    return by_input, _refined(by_input, _codes(np.concatenate([part.y for part in parts])))
+    labels = np.concatenate([part.y for part in parts])
+    return by_input, _refined(by_input, _codes(labels if labels.ndim == 1 else row_keys(labels)))
 
 
 def first_of_each(groups: np.ndarray) -> np.ndarray:
@@ -102,8 +113,10 @@ class Stack:
     def __init__(self, parts: Sequence[Rows], columns: np.ndarray | None = None) -> None:
         """``columns`` are the places in a flattened row that count; by default all."""
         self._parts = parts
-        self._inputs = [part.x.reshape(len(part.x), -1) for part in parts]
-        self._columns = np.arange(self._inputs[0].shape[1]) if columns is None else columns
+        self._is_sparse = isinstance(parts[0].x, SparseRows)
+        self._inputs = [] if self._is_sparse else [p.x.reshape(len(p.x), -1) for p in parts]
+        width = math.prod(parts[0].x.shape[1:])
+        self._columns = np.arange(width) if columns is None else columns
         self._input_groups, self.groups = group_rows(parts, columns)
         """A number for each row. Rows with equal inputs and equal labels share one."""
 
@@ -131,7 +144,7 @@ class Stack:
 
     def _joined_columns(self) -> Iterator[np.ndarray]:
         """Guesses at the columns that a join has copied, beside others that it has added."""
-        if len(self._columns) > _MOST_JOINED_COLUMNS:
+        if self._is_sparse or len(self._columns) > _MOST_JOINED_COLUMNS:
             return
         sizes = np.array([_num_values(column) for column in self._each_column()])
         repeats = sizes <= _UNIQUE_SHARE * len(self.groups)
@@ -178,6 +191,9 @@ class Stack:
         num_repeats = num_rows - len(counts)
         if num_repeats <= _REPEATS_FACTOR:
             return False
+        # Shuffling so many columns apart would take as long as making them dense.
+        if self._is_sparse:
+            return True
         is_varied = len(counts) > _FEW
         # Independent draws do not all come in pairs, or in fives.
         if is_varied and np.gcd.reduce(counts) > 1:

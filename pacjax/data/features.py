@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pacjax.data.arrays import check_inputs
+from pacjax.data.arrays import check_inputs, check_sparse
 from pacjax.data.encoder import Encoder
 from pacjax.data.frames import as_pandas
 from pacjax.data.named import Layout
@@ -17,6 +17,8 @@ class Features:
     row_shape: tuple[int, ...]
     encoder: Encoder | None = None
     layout: Layout | None = None
+    is_sparse: bool = False
+    """Whether the prior takes `SparseRows`. New rows may come in either form, whichever it is."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -41,7 +43,7 @@ class Features:
                     f"columns, but it is {type(x).__name__}."
                 )
             x = self.encoder.transform(x)
-        rows = check_inputs(x, name)
+        rows: Any = check_sparse(x, name) if self.is_sparse else check_inputs(x, name)
         if rows.shape[1:] != self.row_shape:
             raise ValueError(
                 f"Each row of {name} has shape {rows.shape[1:]}, but the training rows have "

@@ -1,12 +1,17 @@
 """The user's labels, and their positions in the list of classes."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as narwhals
 import numpy as np
 import pandas as pd
 
+from pacjax.data import limits
+from pacjax.data.arrays import check_inputs
 from pacjax.data.cells import each, is_value
+from pacjax.data.sparse import is_sparse
+from pacjax.data.vectors import is_nested
 
 # Extra headers and footers take up to this many rows, at either end of a table.
 EDGE = 10
@@ -15,6 +20,8 @@ RARE = 2
 # The classes with this share of the rows show what a label looks like.
 _COMMON = 0.05
 _MOST_LISTED = 100
+# In characters.
+_LONG_TEXT = 64
 
 
 class Census(NamedTuple):
@@ -25,19 +32,44 @@ class Census(NamedTuple):
     """The rare ones, and those that may be totals or headers, each with its rows."""
 
 
+def label_array(labels: Sequence[Any]) -> np.ndarray:
+    """NumPy would give every text the room of the longest, so long ones get its flexible type."""
+    has_long = any(isinstance(label, str) and len(label) > _LONG_TEXT for label in labels)
+    return np.array(labels, np.dtypes.StringDType() if has_long else None)
+
+
+def _as_array(y: Any) -> np.ndarray:
+    if is_sparse(y):
+        return check_inputs(y, "y")
+    if np.ma.is_masked(y):
+        return np.where(y.mask, np.array(None), np.asarray(y))
+    series = narwhals.from_native(y, allow_series=True, pass_through=True)
+    if isinstance(series, narwhals.Series) and series.dtype == narwhals.String:
+        return np.array(series.to_list(), object)
+    # As text, NumPy would make "nan" of a NaN.
+    return np.array(y, object) if isinstance(y, list | tuple) else np.asarray(y)
+
+
+def check_targets(y: Any, name: str = "y") -> np.ndarray:
+    """As `check_labels`, but a row may have several numbers, for a loss of the user's to read."""
+    given = _as_array(y)
+    has_vectors = given.ndim == 1 and len(given) > 0 and is_nested(given[0])
+    if not has_vectors and (given.ndim != 2 or given.shape[1] == 1):
+        return check_labels(y, name)
+    targets = check_inputs(given, name, "Drop the rows that lack a label.")
+    return targets.astype(np.int32) if targets.dtype == bool else targets
+
+
 def check_labels(y: Any, name: str = "y") -> np.ndarray:
     """``y`` as a one-dimensional array with no missing value."""
-    labels = np.asarray(y)
-    if np.ma.is_masked(y):
-        labels = np.where(y.mask, np.array(None), labels)
-    elif labels.dtype.kind in "US" and not hasattr(y, "dtype"):  # NumPy made "nan" of a NaN
-        labels = np.array(y, object)
+    labels = _as_array(y)
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     if labels.ndim != 1:
         raise ValueError(
             f"{name} must hold one label per row, but has shape {labels.shape}. "
-            f"For one-hot labels pass {name}.argmax(axis=1)."
+            f"For one-hot labels pass {name}.argmax(axis=1). For several labels a row, give "
+            "analyze a loss=, such as lambda s, y: ((s > 0) != y).mean(axis=1)."
         )
     if labels.dtype.kind in "OUST":
         missing = ~each(_is_label, labels, False)
@@ -53,7 +85,7 @@ def check_labels(y: Any, name: str = "y") -> np.ndarray:
             f"{name} is {shown} in row {row}. Labels must be finite numbers, booleans or "
             "strings; drop the rows that have none."
         )
-    return np.array(labels.tolist()) if labels.dtype == object else labels.copy()
+    return label_array(labels.tolist()) if labels.dtype == object else labels.copy()
 
 
 def declared_order(y: Any) -> np.ndarray | None:
@@ -91,6 +123,8 @@ def encode_labels(y: Any, classes: Any = None) -> tuple[np.ndarray, np.ndarray]:
             raise ValueError(
                 f"classes must list two or more distinct labels, but is {known.tolist()}."
             )
+    remedy = "Group the labels into fewer."
+    limits.check_count(len(known), limits.MAX_CLASSES, "There are {} classes", remedy)
     index = positions(labels, known)
     if (index < 0).any():
         row = int(index.argmin())
@@ -134,9 +168,9 @@ def is_suspect(index: np.ndarray) -> np.ndarray:
 def is_unlike_the_rest(classes: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """For each class: is it a word among numbers, a fraction among whole ones, or far larger?"""
     is_common = (counts > RARE) & (counts >= _COMMON * counts.sum())
-    if classes.dtype.kind not in "ifU" or not is_common.any():
+    if classes.dtype.kind not in "ifUT" or not is_common.any():
         return np.zeros(len(classes), bool)
-    if classes.dtype.kind == "U":
+    if classes.dtype.kind in "UT":
         is_number = each(is_value, classes, False)
         is_uniform = len(set(is_number[is_common])) == 1
         return is_uniform & (is_number != is_number[is_common][0])

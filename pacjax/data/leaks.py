@@ -6,8 +6,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from pacjax.data.columns import listed
+from pacjax.data.comparable import cell_codes
+from pacjax.data.sparse import SparseRows
+from pacjax.data.vectors import is_nested
 
 # With no more rows than this, a made-up example may well have a column that follows its labels.
 _FEW_ROWS = 20
@@ -17,6 +21,8 @@ _SURPRISE = 10.0
 _FIRST_ROWS = 256
 # What float32 leaves of a mean of 0 and a deviation of 1.
 _ROUNDING = 2e-6
+# The most columns of sparse rows that are made dense, to see whether they give the labels.
+_MOST_SUSPECTS = 256
 
 
 def _comparable(x: Any, rows: Any, columns: Any) -> np.ndarray:
@@ -24,7 +30,7 @@ def _comparable(x: Any, rows: Any, columns: Any) -> np.ndarray:
     if isinstance(x, np.ndarray):
         return x[rows][:, columns]
     cells = x.iloc[rows, columns]
-    return np.column_stack([pd.factorize(column)[0] for _, column in cells.items()])
+    return np.column_stack([cell_codes(column) for _, column in cells.items()])
 
 
 def _spelling_classes(x: Any, index: np.ndarray) -> np.ndarray:
@@ -49,6 +55,26 @@ def _spelling_classes(x: Any, index: np.ndarray) -> np.ndarray:
     return columns if len(columns) and tells_all else np.zeros(0, int)
 
 
+def _unless_nested(cell: Any) -> Any:
+    return None if is_nested(cell) else cell
+
+
+def _suspects(x: SparseRows, labels: np.ndarray, index: np.ndarray) -> np.ndarray:
+    """The columns that are filled in whole classes, or where a label is not 0; and one other."""
+    is_stored = x.matrix.astype(bool).astype(np.int64)
+    num_stored = is_stored.sum(axis=0)
+    if index.max() < 0:
+        is_suspect = np.isin(num_stored, np.count_nonzero(labels, axis=0))
+    else:
+        members = sparse.csr_array((np.ones_like(index), (index, np.arange(len(index)))))
+        counts = (members @ is_stored).tocoo()
+        is_suspect = np.ones(x.shape[1], bool)
+        is_suspect[counts.col[counts.data != np.bincount(index)[counts.row]]] = False
+    suspects = np.flatnonzero(is_suspect & (num_stored > 0))
+    suspects = suspects[np.argsort(-num_stored[suspects], kind="stable")[:_MOST_SUSPECTS]]
+    return np.r_[np.sort(suspects), np.flatnonzero(~is_suspect & (num_stored > 0))[:1]]
+
+
 def _equal_to_values(x: Any, values: np.ndarray) -> np.ndarray:
     """The columns that equal real-valued labels, up to float32's rounding."""
 
@@ -56,8 +82,8 @@ def _equal_to_values(x: Any, values: np.ndarray) -> np.ndarray:
         if isinstance(x, np.ndarray):
             cells = x[rows][:, columns]
         else:
-            cells = x.iloc[rows, columns].astype(object).apply(pd.to_numeric, errors="coerce")
-            cells = cells.to_numpy(np.float64)
+            cells = x.iloc[rows, columns].astype(object).map(_unless_nested)
+            cells = cells.apply(pd.to_numeric, errors="coerce").to_numpy(np.float64)
         return np.isclose(cells, values[rows, None], _ROUNDING, 0).all(axis=0)
 
     if x.shape[1] == 1 or values.min() == values.max():
@@ -70,7 +96,7 @@ def check_target(x: Any, labels: np.ndarray, index: np.ndarray, names: Sequence[
     """Refuse inputs that hold the labels, under any coding.
 
     Args:
-        x: A DataFrame, or an array of numbers.
+        x: A DataFrame, an array of numbers, or sparse rows.
         labels: As the user gave them.
         index: Each label's class, or −1 throughout if the labels are real values.
         names: Of the places in a flattened row, if they are not the DataFrame's own.
@@ -79,9 +105,18 @@ def check_target(x: Any, labels: np.ndarray, index: np.ndarray, names: Sequence[
         return
     if isinstance(x, pd.DataFrame):
         names = list(x.columns)
+    elif isinstance(x, SparseRows):
+        names = _suspects(x, labels, index).tolist()
+        x = x.matrix[:, names].toarray()
     else:
         x = x.reshape(len(x), -1)
-    columns = _spelling_classes(x, index) if index.max() >= 0 else _equal_to_values(x, labels)
+    if x.shape[1] == 0:
+        return
+    if index.max() >= 0:
+        columns = _spelling_classes(x, index)
+    else:
+        each = [_equal_to_values(x, values) for values in labels.reshape(len(labels), -1).T]
+        columns = np.unique(np.concatenate(each))
     if len(columns):
         found = listed(names[place] for place in columns) if names else f"{columns.tolist()}"[1:-1]
         raise ValueError(
@@ -93,7 +128,7 @@ def check_target(x: Any, labels: np.ndarray, index: np.ndarray, names: Sequence[
 
 def standardised_column(x: np.ndarray) -> int | None:
     """The first place in a flattened row that has mean 0 and deviation 1 on exactly these rows."""
-    if len(x) <= _FEW_ROWS or x.dtype.kind != "f":
+    if len(x) <= _FEW_ROWS or isinstance(x, SparseRows) or x.dtype.kind != "f":
         return None
     flat = x.reshape(len(x), -1)
     with np.errstate(over="ignore", invalid="ignore"):

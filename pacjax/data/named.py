@@ -10,6 +10,7 @@ import pandas as pd
 from pacjax.data.arrays import check_inputs, check_lengths
 from pacjax.data.columns import check_distinct, listed
 from pacjax.data.frames import as_pandas
+from pacjax.data.sparse import is_sparse
 
 # float32 holds every whole number up to this one.
 _MOST_WHOLE = 1 << 24
@@ -67,7 +68,7 @@ def _numbers(value: Any, name: str) -> np.ndarray:
         )
     dtypes = value.dtypes if isinstance(value, pd.DataFrame) else [getattr(value, "dtype", None)]
     categorical = any(isinstance(dtype, pd.CategoricalDtype) for dtype in dtypes)
-    if categorical or (not hasattr(value, "toarray") and _has_text(value)):
+    if categorical or (not is_sparse(value) and _has_text(value)):
         raise ValueError(
             f"{name} holds text or categories, and a model needs numbers. Number them by a list "
             "that was fixed in advance: pandas.Categorical(values, categories=names).codes."
@@ -142,7 +143,7 @@ class Layout(NamedTuple):
 
 def is_named(x: Any) -> bool:
     """One kind of sparse matrix is a dict too."""
-    return isinstance(x, Mapping) and not hasattr(x, "toarray")
+    return isinstance(x, Mapping) and not is_sparse(x)
 
 
 def take_rows(x: Any, rows: np.ndarray) -> Any:
@@ -151,6 +152,10 @@ def take_rows(x: Any, rows: np.ndarray) -> Any:
         return {name: take_rows(value, rows) for name, value in x.items()}
     if isinstance(x, list | tuple):
         return [x[row] for row in rows]
+    if hasattr(x, "tocsr"):  # not every form of SciPy's can be indexed
+        return x.tocsr()[rows]
+    if hasattr(x, "to_bcoo"):  # nor of JAX's
+        return x.to_bcoo()[rows]
     if hasattr(x, "column_names"):  # an Arrow table
         return x.take(rows)
     return x.iloc[rows] if hasattr(x, "iloc") else x[rows]

@@ -10,6 +10,7 @@ import numpy as np
 
 from pacjax.data.arrays import Rows, evenly_spaced
 from pacjax.data.equal_rows import Stack, first_of_each, group_rows
+from pacjax.data.sparse import SparseRows
 
 REPEATS = ("auto", "independent")
 # Two independent samples with no more distinct rows than this may well hold the same ones.
@@ -64,14 +65,19 @@ def distinct_rows(
     return None if groups is None else new_rows(groups[-size:], groups[:-size])
 
 
+def _coarse_steps(x: np.ndarray) -> np.ndarray:
+    some = x[evenly_spaced(len(x), min(len(x), _NUM_FOR_RANGE))]
+    if isinstance(some, SparseRows):  # most of its columns show no range on so few rows
+        return np.full(x.shape[1], _COARSE_STEP * np.abs(some.matrix.data).max(initial=0))
+    return np.ptp(_COARSE_STEP * some.astype(np.float64).reshape(len(some), -1), axis=0)
+
+
 def check_held_out(
     training: Sequence[Rows], test: Rows, columns: np.ndarray | None, repeats: str, name: str
 ) -> None:
     """Refuse held-out rows that are the training rows, or mostly so. ``name`` is their argument."""
     parts = [*training, test]
-    x = training[-1].x
-    some = x[evenly_spaced(len(x), min(len(x), _NUM_FOR_RANGE))].astype(np.float64)
-    steps = np.ptp(_COARSE_STEP * some.reshape(len(some), -1), axis=0)
+    steps = _coarse_steps(training[-1].x)
     for rounding in (np.where(steps > 0, steps, 1), None):
         with np.errstate(over="ignore"):
             trained, held = np.split(group_rows(parts, columns, rounding)[1], [-len(test.x)])

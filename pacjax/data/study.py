@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from pacjax import losses
-from pacjax.data import leaks, repeats
-from pacjax.data.arrays import RowName, Rows, check_inputs, check_lengths
+from pacjax.data import leaks, limits, repeats
+from pacjax.data.arrays import RowName, Rows, check_lengths, check_like, check_rows
 from pacjax.data.counters import check_counter
 from pacjax.data.encoder import Encoder, fit_encoder
 from pacjax.data.equal_rows import Stack
@@ -19,6 +19,7 @@ from pacjax.data.labels import (
     Census,
     check_labels,
     check_no_total,
+    check_targets,
     count_classes,
     declared_order,
     encode_labels,
@@ -28,6 +29,7 @@ from pacjax.data.labels import (
 from pacjax.data.named import Layout, is_named, take_rows
 from pacjax.data.options import Options
 from pacjax.data.randomness import SPLIT, generator
+from pacjax.data.sparse import SparseRows
 
 # More distinct values than this, in a float y or in most rows, are not taken for classes.
 MANY_VALUES = 20
@@ -93,6 +95,18 @@ class Study:
             aside=self.rows.take(aside),
             aside_numbers=self.row_numbers[aside],
             notes=(*self.notes, _split_note(len(aside), len(certified), ["fit scales"])),
+        )
+
+    def densified(self) -> "Study":
+        """With arrays in place of sparse rows, for a prior that needs them."""
+
+        def dense(rows: Any, name: str) -> Rows | None:
+            return rows and rows._replace(x=rows.x.dense(name, SparseRows.dtype))
+
+        parts: Any = {"rows": dense(self.rows, "x"), "aside": dense(self.aside, "x")}
+        features = dataclasses.replace(self.features, is_sparse=False)
+        return dataclasses.replace(
+            self, **parts, test=dense(self.test, "x_test"), features=features
         )
 
     def screened(self, options: Options) -> "Study":
@@ -191,8 +205,12 @@ class Study:
         return dataclasses.replace(self, classes=classes, unknown_label=unknown, **parts)
 
 
-def _unknown_label(labels: np.ndarray, classes: np.ndarray | None) -> str | None:
-    if classes is None or (known := positions(labels, classes) >= 0).all():
+def _unknown_label(y: Any, classes: np.ndarray | None) -> str | None:
+    if classes is None:
+        return None
+    labels = check_labels(y)
+    known = positions(labels, classes) >= 0
+    if known.all():
         return None
     row = int(known.argmin())
     return f"y_test is {labels[[row]].tolist()[0]!r} in row {row}"
@@ -239,6 +257,8 @@ def _find_classes(
 
 def _check_real_valued(labels: np.ndarray, classes: Any, options: Options) -> None:
     """A ready loss is for regression, however few values y takes."""
+    if labels.ndim > 1 and classes is not None:
+        raise ValueError("y has several numbers a row, which are no classes. Leave classes out.")
     if labels.dtype.kind not in "iuf" or classes is not None:
         given = "classes= was given" if labels.dtype.kind in "iuf" else f"y is {labels.dtype}"
         raise ValueError(
@@ -282,15 +302,17 @@ def _split_note(num_aside: int, num_certified: int, jobs: list[str]) -> str:
     )
 
 
-def _test_rows(test: Any, features: Features, classes: np.ndarray | None) -> Rows:
+def _test_rows(test: Any, features: Features, classes: np.ndarray | None, rows: Rows) -> Rows:
     if not isinstance(test, tuple | list) or len(test) != 2:
         raise TypeError(f"test must be a pair (x_test, y_test), but is {type(test).__name__}.")
-    return labelled(features(test[0], "x_test"), test[1], classes, ("x_test", "y_test"))
+    found = labelled(features(test[0], "x_test"), test[1], classes, ("x_test", "y_test"))
+    check_like(found, rows, "y_test")
+    return found
 
 
 def labelled(x: np.ndarray, y: Any, classes: np.ndarray | None, names: tuple[str, str]) -> Rows:
     """New rows, already encoded, with their labels. ``names`` are those of the two arguments."""
-    labels = check_labels(y, names[1])
+    labels = check_targets(y, names[1]) if classes is None else check_labels(y, names[1])
     check_lengths(x, labels, names)
     if classes is None and labels.dtype.kind not in "iuf":
         raise ValueError(
@@ -316,7 +338,8 @@ def _check_leaks(given: Rows, names: Sequence[str], options: Options) -> None:
 
 def _check_counters(x: pd.DataFrame, encoder: Encoder, rows: np.ndarray, study: Study) -> None:
     """``rows`` are the places in ``x`` of the certified ones."""
-    labels = study.rows.y > np.median(study.rows.y) if study.classes is None else study.rows.index
+    first = study.rows.y.reshape(len(rows), -1)[:, 0]
+    labels = first > np.median(first) if study.classes is None else study.rows.index
     # Copies that lie side by side would pass for labels that come in runs.
     counted = slice(None) if study.distinct.certified is None else study.distinct.certified
     for name, cells in x.items():
@@ -339,10 +362,14 @@ def make_study(
     x = as_pandas(x)
     is_table = isinstance(x, pd.DataFrame)
     layout = Layout.of(x) if is_named(x) else None
-    x, labels = x if is_table else layout.pack(x) if layout else check_inputs(x), check_labels(y)
+    if is_table:
+        limits.check_count(len(x), limits.MAX_ROWS, "x has {} rows", limits.FEWER_ROWS)
+    else:
+        x = layout.pack(x) if layout else check_rows(x)
+    labels = check_labels(y) if options.loss is None else check_targets(y)
     check_lengths(x, labels)
     declared = declared_order(y) if classes is None else None
-    if losses.describe(options.loss) is None:
+    if labels.ndim == 1 and losses.describe(options.loss) is None:
         known = _find_classes(labels, classes, declared, options.loss is not None)
     else:
         _check_real_valued(labels, classes, options)
@@ -378,20 +405,22 @@ def make_study(
         return _label(inputs, labels[rows], known)
 
     rows = part(certified)
-    features = Features(rows.x.shape[1:], encoder, layout)
+    if encoder and encoder.has_vectors and not options.allow_target_in_x:
+        leaks.check_target(*rows, encoder.feature_names)
+    features = Features(rows.x.shape[1:], encoder, layout, isinstance(x, SparseRows))
     study = Study(
         rows=rows,
         row_numbers=numbers[certified],
         aside=part(aside) if len(aside) else None,
         aside_numbers=numbers[aside],
-        test=None if test is None else _test_rows(test, features, known),
+        test=None if test is None else _test_rows(test, features, known, rows),
         classes=known,
         classes_given=classes is not None,
         declared_classes=declared,
         features=features,
         notes=tuple(notes),
         census=census,
-        unknown_label=None if test is None else _unknown_label(check_labels(test[1]), known),
+        unknown_label=None if test is None else _unknown_label(test[1], known),
         test_is_split=test_is_split,
     ).screened(options)
     if encoder:

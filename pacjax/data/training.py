@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pacjax.data.arrays import Rows
+from pacjax.data.arrays import Rows, check_like
 from pacjax.data.equal_rows import digest, row_keys
 from pacjax.data.repeats import FEW_DISTINCT, check_held_out, distinct_rows, same_rows
 from pacjax.data.sketch import RowSketch
@@ -43,6 +43,7 @@ class Training(NamedTuple):
         """
         self.check_without_rows(rows.x, reading)
         if self.parts:
+            check_like(rows, self.parts[0], "y")
             check_held_out(self.parts, rows, self.columns, reading, "x")
         return None if reading == "independent" else distinct_rows(rows, self.parts, self.columns)
 

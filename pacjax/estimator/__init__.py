@@ -12,19 +12,21 @@ from pacjax import priors
 from pacjax.analysis import analyze_study, study_for
 from pacjax.comparison import compare_study
 from pacjax.data import leaks
+from pacjax.data.columns import listed
 from pacjax.data.frames import as_pandas
 from pacjax.data.labels import declared_order
 from pacjax.data.named import is_named, take_rows
 from pacjax.data.options import Options, clock_for
+from pacjax.data.sparse import as_scipy
 from pacjax.data.study import split_rows
-from pacjax.priors.process import GaussianProcess
+from pacjax.priors.process import GaussianProcess, is_library_kernel
 from pacjax.result import Result
 
 if TYPE_CHECKING or importlib.util.find_spec("sklearn"):
     from sklearn.base import BaseEstimator, ClassifierMixin, clone
     from sklearn.utils import multiclass, validation
 
-    from pacjax.estimator._surroundings import dense, maps_each_row_alone, surroundings
+    from pacjax.estimator._surroundings import maps_each_row_alone, surroundings
 else:  # `from pacjax import *` must work without it
 
     def _needs_the_extra(*_: Any, **__: Any) -> None:
@@ -35,9 +37,21 @@ else:  # `from pacjax import *` must work without it
 
 _RULES = ("vote", "single")
 _NOT_OPTIONS = ("prior", "rule", "classes", "preprocess", "max_seconds")
+_ARRAYS = {"allow_nd": True, "accept_sparse": "csr"}
 _CERTIFIED = ("bound_", "result_")
 # A transformer that selects features or components needs far more rows than scales do.
 _PREPROCESS_FRACTION = 0.25
+
+
+def _refuse(arguments: dict[str, Any]) -> None:
+    if arguments.pop("sample_weight", None) is not None:
+        raise TypeError(
+            "CertifiedClassifier takes no sample_weight: the bound is on the error of a new row "
+            "drawn as these were, so each must count alike. For a rare class pass "
+            'class_weight="balanced". For other costs call pacjax.analyze with a loss=.'
+        )
+    if arguments:
+        raise TypeError(f"fit takes only X and y, but was given {listed(arguments)}.")
 
 
 class CertifiedClassifier(ClassifierMixin, BaseEstimator):
@@ -118,22 +132,30 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         candidates = self.prior.values() if isinstance(self.prior, Mapping) else [self.prior]
         # One draw of a process is still random at new rows.
-        has_process = any(isinstance(prior, GaussianProcess) for prior in candidates)
+        has_process = any(
+            isinstance(prior, GaussianProcess) or is_library_kernel(prior) for prior in candidates
+        )
+        tags.input_tags.sparse = True
         tags.non_deterministic = self.rule == "single" and has_process
         return tags
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, **unsupported: Any) -> Self:
         """Draw and certify the classifiers.
 
         Args:
-            X: An array, a frame or a dict of arrays; with ``preprocess``, whatever that takes.
+            X: An array, a sparse matrix, a frame or a dict of arrays; with ``preprocess``,
+                whatever that takes.
             y: A label for each row.
+            **unsupported: Refused, with the reason. To name ``sample_weight`` here would tell
+                scikit-learn's ensembles that it works.
         """
+        _refuse(unsupported)
         if self.rule not in _RULES:
             raise ValueError(f"rule must be one of {_RULES}, but is {self.rule!r}.")
         given = {n: v for n, v in self.get_params(deep=False).items() if n not in _NOT_OPTIONS}
         options = Options(**given, clock=clock_for(self.max_seconds))
-        doubt, num_choices = surroundings(self)
+        doubt, num_choices, comes_from_texts = surroundings(self)
+        options.allow_target_in_x |= comes_from_texts
         order = declared_order(y)
         X, y = self._checked(X, y)
         transformer = None
@@ -169,7 +191,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         elif self.preprocess is not None or isinstance(X := as_pandas(X), pd.DataFrame):
             validation.validate_data(self, X, y, skip_check_array=True)
         else:
-            X, y = validation.validate_data(self, X, y, allow_nd=True)
+            X, y = validation.validate_data(self, as_scipy(X), y, **_ARRAYS)
         y = validation.column_or_1d(y, warn=True)
         multiclass.check_classification_targets(y)
         if self.classes is None and len(np.unique(y)) < 2:
@@ -185,7 +207,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         if not options.allow_target_in_x and isinstance(raw, pd.DataFrame | np.ndarray):
             table = pd.DataFrame(raw.reshape(len(raw), -1)) if isinstance(raw, np.ndarray) else raw
             leaks.check_target(table, y, pd.factorize(y)[0])
-        X = X.tocsr() if hasattr(X, "tocsr") else X
+        X = as_scipy(X)
         aside, _ = split_rows(len(y), options.aside_fraction, False, options.seed)
         transformer = clone(self.preprocess)
         try:
@@ -202,7 +224,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
                 "preprocess maps a row otherwise alone than among the others, so the certified "
                 "rows would depend on each other. Have it learn its statistics in fit."
             )
-        return transformer, dense(transformed)
+        return transformer, transformed
 
     def _analyzed(self, X: Any, y: Any, options: Options) -> Result:
         study = study_for(X, y, None, self.classes, options)
@@ -214,11 +236,11 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         validation.check_is_fitted(self)
         features = self._result._features
         if self.preprocess_ is not None:
-            return dense(self.preprocess_.transform(X))
+            return self.preprocess_.transform(as_scipy(X))
         if features.layout is not None:
             return X
         if features.encoder is None:
-            return validation.validate_data(self, X, reset=False, allow_nd=True)
+            return validation.validate_data(self, as_scipy(X), reset=False, **_ARRAYS)
         if not isinstance(X := as_pandas(X), pd.DataFrame):
             X = pd.DataFrame(X, columns=getattr(self, "feature_names_in_", None))
         return validation.validate_data(self, X, reset=False, skip_check_array=True)

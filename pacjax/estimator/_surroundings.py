@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.compose import ColumnTransformer
 from sklearn.frozen import FrozenEstimator
@@ -32,6 +33,8 @@ class Surroundings(NamedTuple):
     """Why the inputs may have been made from these very rows; None if they cannot have been."""
     num_choices: int
     """The settings among which searches choose, on these rows."""
+    comes_from_texts: bool
+    """Whether a pipeline made the inputs from texts, in which a word may rightly give the label."""
 
 
 def _callers(estimator: Any) -> Iterator[tuple[Any, Any]]:
@@ -65,12 +68,17 @@ def _learns(step: Any) -> bool:
     return is_sampler or not isinstance(step, BaseEstimator) or get_tags(step).requires_fit
 
 
-def dense(x: Any) -> Any:
-    return x.toarray() if hasattr(x, "toarray") else as_pandas(x)
+def _cells(row: Any) -> pd.Series:
+    dense = row.toarray() if sparse.issparse(row) else as_pandas(row)
+    return pd.Series(np.asarray(dense).ravel())
 
 
 def _are_alike(alone: Any, among_others: Any) -> bool:
-    first, second = (pd.Series(np.asarray(dense(each)).ravel()) for each in (alone, among_others))
+    if sparse.issparse(alone) and sparse.issparse(among_others):
+        slack = _ROUNDING * abs(among_others).max()
+        return alone.shape == among_others.shape and abs(alone - among_others).max() <= slack
+    first = _cells(alone)
+    second = _cells(among_others)
     if len(first) != len(second):
         return False
     numbers = [pd.to_numeric(each, errors="coerce").astype(np.float64) for each in (first, second)]
@@ -81,7 +89,6 @@ def _are_alike(alone: Any, among_others: Any) -> bool:
 
 def maps_each_row_alone(transform: Callable[[Any], Any], x: Any, transformed: Any) -> bool:
     """Whether a few rows come out the same by themselves as they did in ``transformed``."""
-    x, transformed = (each.tocsr() if hasattr(each, "tocsr") else each for each in (x, transformed))
     num_rows = np.shape(transformed)[0]
     rows = np.unique(evenly_spaced(num_rows, _NUM_ALONE))[:, None]
     with np.errstate(all="ignore"):
@@ -109,12 +116,20 @@ def _doubt_about(pipeline: Pipeline, x: Any) -> str | None:
     )
 
 
+def _are_texts(x: Any) -> bool:
+    is_flat = isinstance(x, list | tuple) or getattr(x, "ndim", None) == 1
+    return is_flat and isinstance(next(iter(x), None), str)
+
+
 def surroundings(estimator: Any) -> Surroundings:
     """Call it from ``fit``."""
-    doubt, num_choices = None, 1
+    doubt = None
+    num_choices = 1
+    comes_from_texts = False
     for owner, x in _callers(estimator):
         if isinstance(owner, Pipeline):
             doubt = doubt or _doubt_about(owner, x)
+            comes_from_texts |= _are_texts(x)
         elif isinstance(owner, GridSearchCV):
             num_choices *= len(ParameterGrid(owner.param_grid))
         elif isinstance(owner, RandomizedSearchCV):
@@ -122,4 +137,4 @@ def surroundings(estimator: Any) -> Surroundings:
         else:
             name = type(owner).__name__
             doubt = doubt or f"it was fitted inside {name}, which may have made or picked its rows"
-    return Surroundings(doubt, num_choices)
+    return Surroundings(doubt, num_choices, comes_from_texts)

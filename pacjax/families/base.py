@@ -8,6 +8,7 @@ import numpy as np
 from pacjax.data.arrays import Arrays, RowName, Rows
 from pacjax.data.named import Layout
 from pacjax.data.options import Options
+from pacjax.data.sparse import SparseRows
 from pacjax.data.study import Study
 from pacjax.families.losses import Loss
 
@@ -85,9 +86,8 @@ class Axis(NamedTuple):
 
     @classmethod
     def of_classes(cls, classes: np.ndarray) -> "Axis":
-        return cls(
-            "class", (classes if classes.dtype.kind == "i" else classes.astype(str)).tolist()
-        )
+        is_plain = classes.dtype.kind in "iT"
+        return cls("class", (classes if is_plain else classes.astype(str)).tolist())
 
 
 class Annotation(NamedTuple):
@@ -110,6 +110,11 @@ class State(NamedTuple):
     arrays: Arrays
     layout: Layout | None = None
     """Of the dict that the model took, if it took one."""
+
+    @property
+    def sparse_rows(self) -> Any:
+        """The first `SparseRows` among its arrays; None unless the prior reads such rows."""
+        return next((a for a in self.arrays.values() if isinstance(a, SparseRows)), None)
 
 
 class Held(NamedTuple):

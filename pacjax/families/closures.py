@@ -7,6 +7,7 @@ import numpy as np
 
 from pacjax.data.arrays import Rows, evenly_spaced
 from pacjax.data.equal_rows import row_keys
+from pacjax.data.sparse import SparseRows
 
 # With no more rows than this, a made-up example may well share some with its prior.
 _FEW_ROWS = 20
@@ -40,10 +41,12 @@ def _is_a_statistic(vector: np.ndarray, x: np.ndarray) -> bool:
 def _what_it_holds(constant: np.ndarray, rows: Rows) -> str | None:
     x = rows.x.reshape(len(rows.x), -1)
     width = x.shape[1]
-    if constant.size == len(x) and len(np.unique(rows.y)) > 1:
+    if constant.size == rows.y.size and len(np.unique(rows.y)) > 1:
         values = constant.ravel()
-        is_sorted = (np.diff(rows.y) >= 0).all()  # as a constant of the prior may happen to be
-        if not is_sorted and any(np.allclose(values, y) for y in (rows.y, 2 * rows.index - 1)):
+        labels = rows.y.ravel()
+        signs = 2 * (rows.index if rows.y.ndim == 1 else labels) - 1
+        is_sorted = (np.diff(labels) >= 0).all()  # as a constant of the prior may happen to be
+        if not is_sorted and any(np.allclose(values, y) for y in (labels, signs)):
             return "the labels"
     if constant.size == width:
         is_statistic = _is_a_statistic(constant.ravel(), x)
@@ -56,6 +59,8 @@ def _what_it_holds(constant: np.ndarray, rows: Rows) -> str | None:
 
 def check_constants(constants: Iterable[Any], rows: Rows, function: str) -> None:
     """Refuse a ``function`` whose arrays hold the certified rows, their labels or their scales."""
+    if isinstance(rows.x, SparseRows):  # a function of those is never traced, and shows no array
+        return
     for constant in constants if len(rows.x) > _FEW_ROWS else ():
         is_array = isinstance(constant, np.ndarray) and constant.dtype.kind in "biuf"
         with np.errstate(over="ignore", invalid="ignore"):

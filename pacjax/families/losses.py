@@ -51,7 +51,10 @@ class Loss:
         if not working.structure.opaque:
             return loss
         scores = np.random.default_rng(0).normal(size=(_TILE[0], len(few.y), *score_shape))
-        scores[::2] += few.y.reshape(-1, *(1,) * len(score_shape)) * (few.index < 0).all()
+        if (few.index < 0).all():
+            first = few.y.reshape(len(few.y), -1)[:, 0]
+            alike = few.y.shape[1:] == score_shape
+            scores[::2] += few.y if alike else first.reshape(-1, *(1,) * len(score_shape))
         watch = Watch("loss", lambda: [loss.on_host(scores, few, loss.dtype_for(rows))])
         return dataclasses.replace(loss, watch=watch)
 
@@ -106,7 +109,7 @@ def _trace(function: Callable[..., Any], score_shape: tuple[int, ...], y: np.nda
         return jnp.asarray(function(scores[None], label[None]), dtype).reshape(())
 
     label = as_working(y, dtype)[0]
-    three = (np.zeros((3, *score_shape), dtype), np.full(3, label))
+    three = (np.zeros((3, *score_shape), dtype), np.stack([label] * 3))
     try:
         shape = jnp.shape(jax.eval_shape(lambda *args: function(*args), *three))
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
@@ -125,11 +128,17 @@ def _trace(function: Callable[..., Any], score_shape: tuple[int, ...], y: np.nda
 def takes_scores(function: Callable[..., Any], num_scores: int, y: np.ndarray) -> bool:
     """Whether a loss is written for that many scores a row."""
     dtype, size = devices.working_dtype(), num_scores + 1  # a square would broadcast either way
-    batch = np.zeros((size, num_scores), dtype), np.full(size, as_working(y, dtype)[0])
+    batch = np.zeros((size, num_scores), dtype), np.stack([as_working(y[:1], dtype)[0]] * size)
     try:
         return jnp.shape(jax.eval_shape(lambda *args: function(*args), *batch)) == (size,)
     except Exception:  # a loss of one score may raise anything; `Loss.of` reports a broken one
         return False
+
+
+def num_outputs(function: Callable[..., Any] | None, y: np.ndarray) -> int | None:
+    """If a row has several labels and the loss takes a score for each, their number."""
+    takes_each = function is not None and y.ndim == 2 and takes_scores(function, y.shape[1], y)
+    return y.shape[1] if takes_each else None
 
 
 def check_loss_range(lowest: float, highest: float) -> None:

@@ -1,6 +1,10 @@
 """Made-up rows at which a prior is read, to know it again with no row of the user's."""
 
+from typing import Any
+
 import numpy as np
+
+from pacjax.data.sparse import SparseRows
 
 _NUM_ROWS = 64
 # Nobody's usual seed, or a user's simulated rows would be these very numbers.
@@ -21,6 +25,15 @@ def stand_in_rows(row_shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     rows[::2] = np.abs(rows[::2])
     rows[::4] = np.round(2 * rows[::4])
     return (np.abs(2 * rows) if dtype.kind in "iu" else rows).astype(dtype)
+
+
+def positive_stand_ins(x: Any) -> Any:
+    """In the form of ``x``. Sparse ones have only their first columns filled."""
+    if not isinstance(x, SparseRows):
+        return np.abs(stand_in_rows(x.shape[1:], x.dtype))
+    matrix = SparseRows.of(np.abs(stand_in_rows((_NUM_ROWS,), x.dtype))).matrix
+    matrix.resize((_NUM_ROWS, x.shape[1]))
+    return SparseRows(matrix)
 
 
 def is_moved(found: np.ndarray, saved: np.ndarray, slack: float = SLACK) -> np.ndarray:

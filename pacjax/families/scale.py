@@ -13,7 +13,7 @@ _FAR = 6
 
 def check_labels_in_reach(scores: np.ndarray, rows: Rows, loss: Loss | None) -> list[str]:
     """``scores`` are those of draws from the prior, as (draws, rows)."""
-    if loss is None or scores.ndim != 2 or not np.isfinite(scores).all():
+    if loss is None or scores.ndim != 2 or rows.y.ndim != 1 or not np.isfinite(scores).all():
         return []
     centres = np.median(scores, axis=0)
     reach, distance = (float(np.median(np.abs(each - centres))) for each in (scores, rows.y))

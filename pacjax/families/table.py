@@ -1,13 +1,21 @@
 """The kinds of prior that there are."""
 
+import dataclasses
 from typing import Any
 
+from pacjax.data.options import Options
+from pacjax.data.study import Study
 from pacjax.families.base import Classifiers, Family, Held, mismatch
 from pacjax.families.model.family import ModelFamily
 from pacjax.families.process.family import ProcessFamily
 from pacjax.families.process.induced_family import InducedFamily
+from pacjax.priors.process import for_sparse_rows
 
 FAMILIES: tuple[type[Family], ...] = (ProcessFamily, InducedFamily, ModelFamily)
+_AS_A_PROCESS = (
+    "The rows stay sparse, so the prior was sampled as the Gaussian process that it is: samples "
+    "holds scores, and no weights."
+)
 
 
 def family_of(prior: Any) -> type[Family]:
@@ -17,6 +25,19 @@ def family_of(prior: Any) -> type[Family]:
     raise TypeError(f"prior must be a NumPyro model or come from pacjax.priors, but is {prior!r}.")
 
 
+def freeze(prior: Any, study: Study, options: Options) -> tuple[Family, Study]:
+    """The prior as a family, and the rows as it reads them."""
+    family = family_of(prior)
+    if study.features.is_sparse:
+        process = for_sparse_rows(prior, *study.features.row_shape)
+        if process is None:
+            study = study.densified()
+        elif process is not prior:
+            study = dataclasses.replace(study, notes=(*study.notes, _AS_A_PROCESS))
+            return ProcessFamily.of(process, study, options)
+    return family.of(prior, study, options)
+
+
 def family_of_kind(kind: str) -> type[Family]:
     return next(family for family in FAMILIES if family.kind == kind)
 
@@ -24,6 +45,11 @@ def family_of_kind(kind: str) -> type[Family]:
 def restore(held: Held, prior: Any) -> Classifiers | None:
     """None if it takes the user's own prior, and ``prior`` is None."""
     family = family_of_kind(held.state.kind)
+    sparse_rows = held.state.sparse_rows
+    if prior is not None and sparse_rows is not None:
+        prior = for_sparse_rows(prior, sparse_rows.shape[1])
+        if prior is None:
+            raise mismatch("the saved one reads sparse rows")
     if prior is not None and not family.takes(prior):
         raise mismatch(f"the saved one is a {family.noun}")
     if prior is None and held.state.ready is None:

@@ -61,6 +61,17 @@ def _after_relu(cross: Array, left: Array, right: Array) -> Array:
     return sizes * arc(cosine) / (2 * math.pi)
 
 
+def _through_layers(
+    depth: int, weight: Array, bias: Array, cross: Array, left: Array, right: Array
+) -> Array:
+    """From the first layer's covariances, and the variances of either side."""
+    for _ in range(depth):
+        cross = bias + weight * _after_relu(cross, left, right)
+        left = bias + weight / 2 * left
+        right = bias + weight / 2 * right
+    return cross
+
+
 @functools.cache
 def _dense_covariance(depth: int) -> Callable[..., Array]:
     """One function for each depth, so that priors of that depth share their compiled code."""
@@ -68,11 +79,16 @@ def _dense_covariance(depth: int) -> Callable[..., Array]:
     def covariance(weight: Array, bias: Array, a: Array, b: Array) -> Array:
         cross = bias + weight / a.shape[1] * (a @ b.T)
         left, right = (bias + weight * jnp.square(rows).mean(axis=1) for rows in (a, b))
-        for _ in range(depth):
-            cross = bias + weight * _after_relu(cross, left, right)
-            left = bias + weight / 2 * left
-            right = bias + weight / 2 * right
-        return cross
+        return _through_layers(depth, weight, bias, cross, left, right)
+
+    return covariance
+
+
+@functools.cache
+def _dense_of_products(depth: int) -> Callable[..., Array]:
+    def covariance(weight: Array, bias: Array, fan_in: Array, *products: Array) -> Array:
+        first = (bias + weight / fan_in * part for part in products)
+        return _through_layers(depth, weight, bias, *first)
 
     return covariance
 
@@ -83,6 +99,10 @@ class Nngp(Kernel):
 
     def covariance(self, params: Params, features: np.ndarray) -> Partial:
         return Partial(_dense_covariance(self.depth), params["weight_var"], params["bias_var"])
+
+    def of_products(self, params: Params, num_columns: int) -> Partial:
+        variances = params["weight_var"], params["bias_var"]
+        return Partial(_dense_of_products(self.depth), *variances, np.float64(num_columns))
 
 
 def _window_starts(side: int, size: int, stride: int) -> np.ndarray:

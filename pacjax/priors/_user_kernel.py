@@ -20,13 +20,26 @@ from numpyro.distributions import constraints
 
 from pacjax import devices
 from pacjax.data.arrays import as_working, evenly_spaced
+from pacjax.errors import in_brief
 from pacjax.priors.kernels import Kernel, Pairs, Params, covariances_agree
 from pacjax.tracing.compiled import Shared
-from pacjax.tracing.program import Program
+from pacjax.tracing.program import Program, if_it_runs
 
 _NUM_PROBE_ROWS = 24
 # A smaller share of the variance is the difference between two ways to round it.
 _LEAST_NOISE = 1e-14
+# Where other libraries keep their kernels' classes. None of them is imported.
+_TINYGP = "tinygp.kernels"
+_FOR_MATRICES = ("gpjax.kernels", "sklearn.gaussian_process.kernels")
+
+
+def _comes_from(value: Any, modules: tuple[str, ...]) -> bool:
+    return any(kind.__module__.startswith(modules) for kind in type(value).__mro__)
+
+
+def is_library_kernel(value: Any) -> bool:
+    """Whether it is a kernel of tinygp, GPJax or scikit-learn."""
+    return _comes_from(value, (_TINYGP, *_FOR_MATRICES))
 
 
 def _all_pairs(of_pair: Callable[..., Array], params: Params, a: Array, b: Array) -> Array:
@@ -53,6 +66,8 @@ class UserKernel(Kernel):
     trusted: ClassVar[bool] = False
 
     def features(self, x: np.ndarray) -> np.ndarray:
+        if _comes_from(self.function, _FOR_MATRICES):
+            x = x.reshape(len(x), -1)
         return as_working(x, np.float64)
 
     def _apply(self, params: Params, a: Any, b: Any) -> Any:
@@ -63,7 +78,8 @@ class UserKernel(Kernel):
         sizes = [n for n in range(2, 9) if n not in features.shape[1:]][:2]
         # Initial values come from blank rows, so that none can be a statistic of the sample.
         a, b = (np.ones((n, *features.shape[1:]), features.dtype) for n in sizes)
-        seen = []
+        shapes = []
+        errors: list[Exception] = []
         for traceable, batched in ((True, True), (True, False), (False, True)):
             rows, needed = ((a, b), tuple(sizes)) if batched else ((a[0], b[0]), ())
             try:
@@ -72,7 +88,7 @@ class UserKernel(Kernel):
                 else:
                     shape, sites = np.shape(self.function(*rows)), {}
             except (TypeError, ValueError, IndexError) as error:
-                seen.append(f"{type(error).__name__}: {str(error).splitlines()[0]}")
+                errors.append(error)
                 continue
             if any(site["type"] == "sample" for site in sites.values()):
                 raise ValueError(
@@ -81,12 +97,19 @@ class UserKernel(Kernel):
                 )
             if shape == needed:
                 return _Form(traceable, batched, sites)
-            seen.append(f"shape {shape}")
-        raise ValueError(
+            shapes.append(shape)
+        wanted = (
             f"kernel(x1, x2) must give shape {tuple(sizes)} for {sizes[0]} and {sizes[1]} rows, or "
-            f"one number for two single rows, but it gave {seen[-1]}. For noise on the diagonal, "
-            "pass noise= to priors.gp."
+            "one number for two single rows"
         )
+        cause = errors[-1] if errors else None
+        found = f"raised {in_brief(errors[-1])}" if not shapes else f"gave shape {shapes[-1]}."
+        if errors and if_it_runs(lambda: np.shape(self.function(b, b))) == (len(b), len(b)):
+            found = (
+                "runs only on batches of one size, as when it adds an identity matrix. For noise "
+                "on the diagonal, pass noise= to priors.gp."
+            )
+        raise ValueError(f"{wanted}, but it {found}") from cause
 
     def _survey_traced(self, a: np.ndarray, b: np.ndarray) -> tuple[tuple[int, ...], dict]:
         found: dict[str, Any] = {}
@@ -151,6 +174,8 @@ class UserKernel(Kernel):
                 [_as_float64(self._apply({}, *args)) for args in ((rows, None), (rows, rows))]
                 for rows in map(as_rows, (blank, probe))
             )
+        if alone.ndim == 1:  # as in tinygp, it gives only the diagonal
+            alone = paired + np.diag(alone - np.diag(paired))
         noise = float(at_blank[0].item() - at_blank[1].item())
         noise = noise if noise > _LEAST_NOISE * at_blank[0].item() else 0.0
         if not covariances_agree(alone, paired + noise * np.eye(len(probe))):

@@ -10,6 +10,7 @@ from jax import Array
 from jax.tree_util import Partial
 from numpyro.distributions import constraints
 
+from pacjax.data.sparse import SparseRows
 from pacjax.tracing.program import Program
 
 Params = dict[str, Any]
@@ -47,11 +48,20 @@ class Kernel:
     """Whether `referred_to` must be called before any use."""
 
     def features(self, x: np.ndarray) -> np.ndarray:
+        if isinstance(x, SparseRows):
+            return x
         return np.asarray(x, np.float64).reshape(len(x), -1)
 
     def covariance(self, params: Params, features: np.ndarray) -> Partial:
         """A JAX function of two batches like ``features``. ``params`` may be traced."""
         raise NotImplementedError
+
+    def of_products(self, params: Params, num_columns: int) -> Partial | None:
+        """`covariance` as a function of the dot products, and of each side's squared lengths.
+
+        Only a kernel that has this form can read sparse rows.
+        """
+        return None
 
     def values_per_pair(self, features: np.ndarray) -> int:
         """What `covariance` holds at once for each pair of rows."""
@@ -115,8 +125,18 @@ def bell(variance: Array, scale: Array, a: Array, b: Array) -> Array:
         squares = sum((a[:, None, j] - b[None, :, j]) ** 2 for j in range(a.shape[1]))
     else:
         squares = jnp.square(a).sum(axis=1)[:, None] + jnp.square(b).sum(axis=1) - 2 * (a @ b.T)
+    return _bell_of_squares(variance, scale, jnp.asarray(squares))
+
+
+def _bell_of_squares(variance: Array, scale: Array, squares: Array) -> Array:
     # e^−100 is zero beside the diagonal, and keeps LAPACK from slow subnormal numbers.
     return variance * jnp.exp(-0.5 * jnp.clip(squares / scale**2, 0, 200))
+
+
+def _bell_of_products(
+    variance: Array, scale: Array, products: Array, left: Array, right: Array
+) -> Array:
+    return _bell_of_squares(variance, scale, left[:, None] + right - 2 * products)
 
 
 def _bell_anywhere(variance: Array, scales: Array, a: Array, b: Array) -> Array:
@@ -137,6 +157,24 @@ class Rbf(Kernel):
                 "columns. Pass one number, or one for each column."
             )
         return Partial(_bell_anywhere, params["variance"], scale)
+
+    def of_products(self, params: Params, num_columns: int) -> Partial | None:
+        scale = params["lengthscale"]
+        return None if np.ndim(scale) else Partial(_bell_of_products, params["variance"], scale)
+
+
+def _shifted_products(shift: Array, products: Array, left: Array, right: Array) -> Array:
+    return products + shift
+
+
+@dataclasses.dataclass(frozen=True)
+class Dot(Kernel):
+    """The covariance of `priors.linear`, in which form that prior reads sparse rows."""
+
+    intercept: bool
+
+    def of_products(self, params: Params, num_columns: int) -> Partial:
+        return Partial(_shifted_products, np.float64(self.intercept))
 
 
 def covariances_agree(first: np.ndarray, second: np.ndarray) -> bool:

@@ -10,6 +10,7 @@ from jax import Array
 
 from pacjax import devices
 from pacjax.data.arrays import as_traced, as_working, evenly_spaced, padded
+from pacjax.data.sparse import SparseRows
 from pacjax.tracing.compiled import Shared
 from pacjax.tracing.program import Program, afresh, if_it_runs
 
@@ -47,8 +48,19 @@ def _as_scores(values: Any, num_rows: int) -> Any:
     return values[:, 0] if values.shape[1] == 1 else values[:, 1] - values[:, 0]
 
 
+def _called(mean: Mean, x: np.ndarray) -> np.ndarray:
+    """On a copy, which it may edit."""
+    if not isinstance(x, SparseRows):
+        return np.asarray(mean(np.array(x)), np.float64)
+    try:
+        return np.asarray(mean(x.matrix.copy()), np.float64)
+    except Exception as error:  # the user's own function may raise anything
+        error.add_note("The rows stay sparse, so mean(x) was given a scipy.sparse.csr_array.")
+        raise
+
+
 def _on_host(mean: Mean, x: np.ndarray) -> np.ndarray:
-    return _as_scores(np.asarray(mean(np.array(x)), np.float64), len(x))
+    return _as_scores(_called(mean, x), len(x))
 
 
 def _traced(mean: Mean, x: Any) -> Array:
@@ -117,7 +129,7 @@ class FrozenMean:
         probe = as_working(x[evenly_spaced(len(x), _NUM_PROBE_ROWS)], np.float64)
         self._dtype = probe.dtype
         self.program: Program | None = None
-        if _is_traceable(mean, probe):
+        if not isinstance(x, SparseRows) and _is_traceable(mean, probe):
             jax.eval_shape(
                 lambda rows: _traced(mean, rows), probe
             )  # a wrong shape shows in a batch
@@ -129,7 +141,7 @@ class FrozenMean:
         if self.is_frozen:
             alone = self(probe)
         else:
-            alone = np.concatenate([self(row[None]) for row in probe])
+            alone = np.concatenate([self(probe[[row]]) for row in range(len(probe))])
         if not means_agree(self.plainly(probe), alone):
             raise ValueError(
                 "mean(x) gives a row other scores in a batch than alone, so it depends on other "
@@ -141,10 +153,11 @@ class FrozenMean:
     @devices.float64()
     def as_given(self, x: np.ndarray) -> np.ndarray:
         """(rows, columns), by one direct call of the user's function."""
-        rows = np.array(as_working(x, np.float64))
-        values = np.asarray(
-            self.function(rows if self.program is None else jnp.asarray(rows)), float
-        )
+        rows = as_working(x, np.float64)
+        if self.program is None:
+            values = _called(self.function, rows)
+        else:
+            values = np.asarray(self.function(jnp.array(rows)), float)
         _as_scores(values, len(x))  # it refuses a wrong shape
         return values.reshape(len(x), -1)
 

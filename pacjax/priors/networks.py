@@ -29,6 +29,13 @@ def _normal(name: str, *shape: int) -> Array:
     return numpyro.sample(name, dist.Normal().expand(shape).to_event(len(shape)))
 
 
+def _output_shape(num_classes: int | tuple[int]) -> tuple[int, ...]:
+    """Two classes share a score. A tuple is the shape of a row's labels, which get one each."""
+    if isinstance(num_classes, int):
+        return () if num_classes == 2 else (num_classes,)
+    return tuple(num_classes)
+
+
 def _flat(x: Array) -> Array:
     return jnp.reshape(x, (len(x), -1)).astype(float)
 
@@ -40,10 +47,10 @@ class Network:
     hidden: tuple[int, ...] = ()
     activation: str = "relu"
     intercept: bool = True
-    num_classes: int = 2
+    num_classes: int | tuple[int] = 2
 
     def __call__(self, x: Array) -> Array:
-        outputs = () if self.num_classes == 2 else (self.num_classes,)
+        outputs = _output_shape(self.num_classes)
         units = _flat(x)
         if not self.hidden:
             scores = units @ _normal("w", units.shape[1], *outputs)
@@ -67,10 +74,10 @@ class ConvNetwork:
     channels: tuple[int, ...]
     kernel_size: int
     stride: int
-    num_classes: int = 2
+    num_classes: int | tuple[int] = 2
 
     def __call__(self, x: Array) -> Array:
-        outputs = () if self.num_classes == 2 else (self.num_classes,)
+        outputs = _output_shape(self.num_classes)
         activation, gain = _ACTIVATIONS["relu"]
         units = as_images(jnp.asarray(x, float), self.image_shape)
         for layer, width in enumerate(self.channels):

@@ -14,12 +14,13 @@ from pacjax.priors._limits import ConvLimit, Nngp
 from pacjax.priors._manifold import Manifold
 from pacjax.priors._oriented import Oriented
 from pacjax.priors._tables import Additive, Smooth, Sparse
-from pacjax.priors._user_kernel import UserKernel
-from pacjax.priors.kernels import Kernel, Params, Rbf
+from pacjax.priors._user_kernel import UserKernel, is_library_kernel
+from pacjax.priors.kernels import Dot, Kernel, Params, Rbf
 from pacjax.priors.mean import Mean, checked_mean
-from pacjax.priors.networks import BIAS_SCALE, check_convolutions
+from pacjax.priors.networks import BIAS_SCALE, Network, ShiftedLinear, check_convolutions
 
 _READY: dict[str, Any] = {
+    "linear": Dot,
     "rbf": Rbf,
     "nngp": Nngp,
     "cnn_gp": ConvLimit,
@@ -118,6 +119,7 @@ def gp(
     Args:
         kernel: Maps two batches of rows to a matrix, or two single rows to a number, in JAX or
             NumPy. Declare in it with ``numpyro.param`` whatever ``prior_fraction`` should learn.
+            The kernels of tinygp, GPJax and scikit-learn work as they are.
         noise: A variance added to each score, independently for every row and every prediction.
             None is ever added unasked.
         mean: A fixed function that is added to the scores, such as a zero-shot or an older model.
@@ -136,6 +138,29 @@ def gp(
             "For a ready covariance matrix, use pacjax.orthant."
         )
     return GaussianProcess(UserKernel(kernel), {}, noise, mean=mean)
+
+
+def as_process(prior: Any) -> GaussianProcess | None:
+    """Of a process, or of another library's kernel that was given as a prior; else None."""
+    if is_library_kernel(prior):
+        return gp(prior)
+    if not isinstance(prior, GaussianProcess) and is_library_kernel(getattr(prior, "kernel", None)):
+        raise TypeError(
+            f"A {type(prior).__name__} is no prior for pacjax, but its kernel is. Use "
+            "priors.gp(prior.kernel), with mean= if it has a mean."
+        )
+    return prior if isinstance(prior, GaussianProcess) else None
+
+
+def for_sparse_rows(prior: Any, num_columns: int) -> GaussianProcess | None:
+    """The same prior as a process that can read sparse rows; None if there is none."""
+    if isinstance(prior, ShiftedLinear):
+        return GaussianProcess(Dot(prior.intercept), {}, mean=prior.mean)
+    if type(prior) is Network and not prior.hidden:
+        return GaussianProcess(Dot(prior.intercept), {})
+    if isinstance(prior, GaussianProcess) and prior.kernel.of_products(prior.params, num_columns):
+        return prior
+    return None
 
 
 def rbf(

@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 
 from pacjax.bounds.checks import count
-from pacjax.data.arrays import evenly_spaced
+from pacjax.data.arrays import check_inputs, evenly_spaced
 from pacjax.data.equal_rows import row_keys
 from pacjax.data.frames import as_pandas
-from pacjax.data.labels import check_labels
+from pacjax.data.labels import check_targets
 from pacjax.data.named import is_named
+from pacjax.data.sparse import is_sparse
 from pacjax.report import style
 
 if TYPE_CHECKING:
@@ -68,9 +69,9 @@ def _images(x: Any, places: np.ndarray, image_shape: Sequence[int] | None) -> np
             raise ValueError("image_shape needs x: the array of images that was analysed.")
         return None
     x = as_pandas(x)
-    if isinstance(x, pd.DataFrame) and image_shape is None:
+    if (isinstance(x, pd.DataFrame) or is_sparse(x)) and image_shape is None:
         return None
-    x = np.asarray(x)
+    x = _as_array(x)
     _check_reaches(len(x), places, "x")
     shape = _own_shape(x) if image_shape is None else tuple(image_shape)
     if shape is None:
@@ -86,6 +87,10 @@ def _images(x: Any, places: np.ndarray, image_shape: Sequence[int] | None) -> np
     if shape[2] not in _CHANNELS:
         images = np.moveaxis(images, 1, 3)
     return (images - images.min()) / (np.ptp(images) or 1.0)
+
+
+def _as_array(x: Any) -> np.ndarray:
+    return check_inputs(x) if is_sparse(x) else np.asarray(as_pandas(x))
 
 
 def _check_reaches(length: int, places: np.ndarray, name: str) -> None:
@@ -111,7 +116,7 @@ def _check_order(x: np.ndarray, keys: pd.Series) -> None:
 def _labels(y: Any, places: np.ndarray) -> list[str] | None:
     if y is None:
         return None
-    labels = check_labels(y)
+    labels = check_targets(y)
     _check_reaches(len(labels), places, "y")
     return [
         f"{label:.4g}" if isinstance(label, float) else style.literal(label, _LONGEST_LABEL)
@@ -133,7 +138,7 @@ def costliest(
     places = shown.nats.index.to_numpy()
     images = _images(x, places, image_shape)
     if images is not None and costs.keys is not None:
-        _check_order(np.asarray(as_pandas(x)), costs.keys)
+        _check_order(_as_array(x), costs.keys)
     labels = _labels(y, places)
     return _bars(shown, labels, ax) if images is None else _pictures(shown, labels, images, ax)
 

@@ -17,6 +17,8 @@ from pacjax.report.text import upward
 
 # The vote is taken on this many rows first, and on all only if it is constant on those.
 _FIRST_ROWS = 1024
+# Draws from the prior are stretched by these factors, to look for a score of either sign.
+_STRETCHES = (1, 4, 16, 64) * 4
 _NOTHING_LEARNED = "It holds, but does not show that anything was learned."
 
 
@@ -27,6 +29,16 @@ def _only_answer(classifiers: Classifiers, draws: Draws, x: np.ndarray) -> int |
         if len(answers := np.unique(classifiers.vote(*members, rows).argmax(axis=1))) > 1:
             return None
     return int(answers[0])
+
+
+def _absent_sign(classifiers: Classifiers, draws: Draws, x: np.ndarray) -> str | None:
+    """The sign that a single score never takes, even far out in the prior, as after a ReLU."""
+    noise = np.random.default_rng(0).normal(size=(len(_STRETCHES), draws.particles.shape[1]))
+    rows = x[evenly_spaced(len(x), min(len(x), _FIRST_ROWS))]
+    scores = classifiers.scores(noise * np.array(_STRETCHES)[:, None], rows)
+    if scores.ndim != 2:
+        return None
+    return "negative" if (scores >= 0).all() else "positive" if (scores <= 0).all() else None
 
 
 def check_errors(
@@ -44,6 +56,11 @@ def check_errors(
     # The vote errs at most twice as often as the ensemble, and a constant at least the baseline.
     if 2 * figures.train_loss >= baseline:
         answer = _only_answer(classifiers, draws, study.rows.x)
+        if answer is not None and (sign := _absent_sign(classifiers, draws, study.rows.x)):
+            remedy = (
+                f"a model that returns logits: no score of this one's draws is ever {sign}, which "
+                "is how a single score names the other class"
+            )
         if answer is not None:
             yield (
                 f"The majority vote is constant: it answers {names[answer]!r} for every certified "

@@ -16,7 +16,7 @@ from pacjax.data.options import Options
 from pacjax.data.study import Study
 from pacjax.storage import comparisons, netcdf
 from pacjax.storage.comparisons import Provenance, SavedComparison
-from pacjax.storage.files import PathLike, check_writable
+from pacjax.storage.files import PathLike
 from pacjax.tracing.internals import present_arrays
 
 # A loss is read at this many scores, of sizes between these powers of ten.
@@ -33,7 +33,10 @@ def _stand_in_labels(study: Study) -> np.ndarray:
     y = study.rows.y
     if study.classes is not None:
         return np.unique(y)
-    return np.linspace(y.mean() - y.std(), y.mean() + y.std(), _NUM_STEPS).astype(y.dtype)
+    steps = np.linspace(y.mean() - y.std(), y.mean() + y.std(), _NUM_STEPS).astype(y.dtype)
+    if y.ndim == 1:
+        return steps
+    return np.random.default_rng(0).choice(steps, (_NUM_STEPS, y.shape[1]))
 
 
 def _loss_values(options: Options, study: Study, labels: np.ndarray) -> np.ndarray:
@@ -41,9 +44,10 @@ def _loss_values(options: Options, study: Study, labels: np.ndarray) -> np.ndarr
         return np.zeros(0)
     rng, dtype, found = np.random.default_rng(0), devices.working_dtype(), [np.ones(_NUM_SCORES)]
     y = rng.choice(labels, _NUM_SCORES)
-    for shape in [()] + ([] if study.classes is None else [(len(study.classes),)]):
+    several = y.shape[1:] if study.classes is None else (len(study.classes),)
+    for shape in dict.fromkeys([(), several]):
         scores = rng.normal(size=(*shape, _NUM_SCORES)) * 10 ** rng.uniform(*_POWERS, _NUM_SCORES)
-        scores[..., ::2] += y[::2]
+        scores[..., ::2] += y[::2] if y.ndim == 1 else y[::2, 0]
         # It may be written for scores of the other shape.
         with contextlib.suppress(Exception), present_arrays():
             values = options.loss(jnp.asarray(scores.T, dtype), jnp.asarray(as_working(y, dtype)))
@@ -120,7 +124,6 @@ def resumed(
         raise ValueError(
             "checkpoint cannot be used with jax.distributed. Save each result instead."
         )
-    check_writable(path)
     if not (file := Path(path).expanduser()).exists() or not file.stat().st_size:
         return None
     if not netcdf.is_ours(file):

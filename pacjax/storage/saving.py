@@ -11,11 +11,12 @@ from pacjax import __version__
 from pacjax.bounds.events import Event
 from pacjax.certificate.baselines import Baselines
 from pacjax.certificate.record import BY_CLASS, Draws, Estimate, Record
-from pacjax.data.arrays import Arrays
+from pacjax.data.arrays import Arrays, prefixed, unprefixed
 from pacjax.data.encoder import Encoder
 from pacjax.data.features import Features
 from pacjax.data.named import Field, Layout
 from pacjax.data.sketch import RowSketch
+from pacjax.data.sparse import SparseRows
 from pacjax.families.base import Annotation, Axis, Held, State
 from pacjax.storage import format1, format5, netcdf
 from pacjax.storage.files import PathLike
@@ -24,6 +25,7 @@ from pacjax.storage.versions import Document, conform
 
 _LIBRARIES = ("jax", "jaxlib", "numpyro", "numpy", "scipy", "optax", "arviz-stats")
 _ABOUT_ROWS = ("rows_digest", "predicts", "has_spare_rows")
+_SPARSE = "_as_sparse_rows_"
 
 
 class Saved(NamedTuple):
@@ -117,8 +119,30 @@ def _unchained(draws: Draws) -> np.ndarray:
     return np.setdiff1d(np.arange(len(draws.counts)), draws.chains)
 
 
+def _as_plain_arrays(arrays: dict[str, Any]) -> Arrays:
+    """Sparse rows become several arrays, whose names have `_SPARSE` in them."""
+    plain: Arrays = {}
+    for name, values in arrays.items():
+        is_sparse = isinstance(values, SparseRows)
+        plain |= prefixed(name + _SPARSE, values.to_arrays()) if is_sparse else {name: values}
+    return plain
+
+
+def _with_sparse_rows(plain: Arrays) -> dict[str, Any]:
+    """The inverse of `_as_plain_arrays`."""
+    arrays: dict[str, Any] = {}
+    for name, values in plain.items():
+        owner, is_part, _ = name.partition(_SPARSE)
+        if not is_part:
+            arrays[name] = values
+        elif owner not in arrays:
+            arrays[owner] = SparseRows.from_arrays(unprefixed(owner + _SPARSE, plain))
+    return arrays
+
+
 def encode(saved: Saved) -> bytes:
     record, draws, sites, features, (kind, ready, arrays, layout), versions, annotation, *_ = saved
+    arrays = _as_plain_arrays(arrays)
     encoder = features.encoder and features.encoder.to_dict()
     prior = {"kind": kind, "ready": ready, "row_shape": features.row_shape, "encoder": encoder}
     header: dict[str, Any] = {
@@ -201,8 +225,10 @@ def unpack(document: Document, source: PathLike) -> Saved:
         layout = Layout(tuple(fields)) if fields else None
         own = {n: groups["pacjax_predictor"][safe_name(n)] for n in header["predictor_arrays"]}
         encoder = prior["encoder"] and Encoder.from_dict(prior["encoder"])
-        features = Features(tuple(prior["row_shape"]), encoder, layout)
+        own = _with_sparse_rows(own)
         state = State(prior["kind"], prior["ready"], own, layout if header["takes_dict"] else None)
+        is_sparse = state.sparse_rows is not None
+        features = Features(tuple(prior["row_shape"]), encoder, layout, is_sparse)
         rest = header["versions"], Annotation(derived, axes), header["poor_mixing"]
         about_rows = {name: header[name] for name in _ABOUT_ROWS}
         about_rows["sketch"] = RowSketch(**header["sketch"])

@@ -1,9 +1,13 @@
 """Keeping the finished priors of a comparison in a file, and taking them back."""
 
+import contextlib
 import hashlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
+
+import filelock
 
 from pacjax.data.options import Options
 from pacjax.data.study import Study
@@ -11,9 +15,31 @@ from pacjax.errors import RETRY
 from pacjax.families.table import family_of
 from pacjax.result import Result, restored
 from pacjax.storage import checkpoints, comparisons, netcdf, saving
-from pacjax.storage.files import PathLike
+from pacjax.storage.files import PathLike, check_writable
 from pacjax.sweeps import identity
 from pacjax.sweeps.running import INTERRUPTED, Failures, ranked, tabulate
+
+
+@contextlib.contextmanager
+def locked(path: PathLike) -> Iterator[None]:
+    """Two sweeps on one file would each overwrite the other's results, unseen.
+
+    The system holds the lock, so a sweep that is killed leaves none behind.
+    """
+    check_writable(path)
+    file = Path(path).expanduser().resolve()
+    lock = filelock.FileLock(file.with_name(f".{file.name[:200]}.lock"), blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise ValueError(
+            f"{path} is in use by another sweep that is still running. It was left as it is; wait "
+            "for that one to end, or name another checkpoint."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 class Checkpoint:

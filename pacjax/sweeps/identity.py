@@ -12,7 +12,7 @@ from pacjax import devices
 from pacjax.data.options import Options
 from pacjax.data.study import Study
 from pacjax.families.probing import probes_agree
-from pacjax.families.table import family_of
+from pacjax.families.table import freeze
 from pacjax.priors.networks import ConvNetwork, Network
 from pacjax.priors.process import GaussianProcess
 from pacjax.priors.trees import Tree
@@ -66,8 +66,8 @@ def spelling(prior: Any) -> np.ndarray:
 def _values(prior: Any, study: Study, options: Options) -> np.ndarray:
     """At made-up rows; empty if it cannot be run."""
     try:
-        with devices.turn, devices.precision(devices.working_dtype()):
-            return family_of(prior).of(prior, study, options)[0].probe()
+        with devices.turn(), devices.precision(devices.working_dtype()):
+            return freeze(prior, study, options)[0].probe()
     except Exception:  # it may be the very error that the prior failed with
         return np.zeros(0)
 

@@ -12,8 +12,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
+from pacjax.data import limits
 from pacjax.data.labels import count_classes
-from pacjax.data.readers import _limits
 
 V = np.random.default_rng(0).random(40).round(2)
 Y = (V > 0.5).astype(int)
@@ -329,7 +329,7 @@ def test_compressed_text(read, monkeypatch, suffix, pack):
     for damaged in (data[: len(data) // 2], PLAIN):
         with pytest.raises(ValueError, match=re.escape(name)):
             read(damaged, name=name)
-    monkeypatch.setattr(_limits, "MAX_MEGABYTES", 0.001)
+    monkeypatch.setattr(limits, "MAX_TEXT_MEGABYTES", 0.001)
     with pytest.raises(ValueError, match="limit"):
         read(pack(PLAIN.encode() * 9), name=name)
 
@@ -355,8 +355,8 @@ def test_certified_rows_add_no_libsvm_column(read):
 
 
 def test_empty_rows_do_not_count_against_the_limits(read, monkeypatch):
-    monkeypatch.setattr(_limits, "MAX_ROWS", 40)
-    monkeypatch.setattr(_limits, "MAX_WORKBOOK_CELLS", 123)
+    monkeypatch.setattr(limits, "MAX_TEXT_ROWS", 40)
+    monkeypatch.setattr(limits, "MAX_WORKBOOK_CELLS", 123)
     assert_plain(read(PLAIN.replace("\n", '\n\n,,\n"","",""\n')))
     rows = [list(FRAME), *FRAME.to_numpy().tolist(), *[[None] * 3] * 99, [None]]
     assert_plain(read(sheet(rows), name="t.xlsx"))
@@ -365,7 +365,7 @@ def test_empty_rows_do_not_count_against_the_limits(read, monkeypatch):
 
 
 def test_a_large_workbook_is_refused_before_it_is_parsed(read, monkeypatch):
-    monkeypatch.setattr(_limits, "MAX_WORKBOOK_CELLS", 5)
+    monkeypatch.setattr(limits, "MAX_WORKBOOK_CELLS", 5)
     monkeypatch.delattr(openpyxl.reader.excel.ExcelReader, "read")
     with pytest.raises(ValueError, match="6 cells, over a workbook's limit"):
         read(sheet([("a", "label"), (1, 0), (2, 1)]), name="t.xlsx")

@@ -7,7 +7,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from pacjax.data.readers import _limits, read_table
+from pacjax.data import limits
+from pacjax.data.readers import read_table
 
 CLEAN = """age,income,city,joined,label
 31,1234.5,Zürich,2024-01-31,yes
@@ -210,9 +211,11 @@ def test_a_test_file_that_does_not_fit(read, content, message):
         read(content, like=read(MANY))
 
 
-@pytest.mark.parametrize("limit", ["MAX_ROWS", "MAX_COLUMNS", "MAX_CELLS", "MAX_MEGABYTES"])
+@pytest.mark.parametrize(
+    "limit", ["TEXT_ROWS", "TEXT_LINES", "TABLE_FEATURES", "TEXT_CELLS", "TEXT_MEGABYTES"]
+)
 def test_limits(read, monkeypatch, limit):
-    monkeypatch.setattr(_limits, limit, 0)
+    monkeypatch.setattr(limits, f"MAX_{limit}", 0)
     with pytest.raises(ValueError, match="limit"):
         read(CLEAN)
 
@@ -268,7 +271,7 @@ def test_two_sheets_need_a_choice(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=r"'Test', 'Train'.*--sheet"):
         read_table(path, "label")
     assert_clean(read_table(path, "label", sheet="train"))
-    monkeypatch.setattr(_limits, "MAX_WORKBOOK_CELLS", 10)
+    monkeypatch.setattr(limits, "MAX_WORKBOOK_CELLS", 10)
     with pytest.raises(ValueError, match="limit"):
         read_table(path, "label", sheet="train")
 

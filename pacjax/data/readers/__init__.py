@@ -3,55 +3,63 @@
 Each format gives cells and labels, both indexed by their places in the file.
 """
 
+import stat
 import zlib
 from lzma import LZMAError
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
-import numpy as np
+import pandas as pd
 
 from pacjax.data.columns import listed
-from pacjax.data.readers._binary import read_npz, read_parquet
 from pacjax.data.readers._features import make_features
 from pacjax.data.readers._labels import declared_classes, listed_classes, make_labels
-from pacjax.data.readers._limits import check_bytes, check_shape
+from pacjax.data.readers._limits import check_text_shape
 from pacjax.data.readers._names import match
+from pacjax.data.readers._npz import read_npz
+from pacjax.data.readers._parquet import read_parquet
 from pacjax.data.readers._records import Request, Table
 from pacjax.data.readers._strays import check_strays
 from pacjax.data.readers._text import read_text
 from pacjax.data.readers._workbook import read_workbook
 
-_TEXT = ("", ".csv", ".tsv", ".tab", ".txt", ".dat", ".data", ".train", ".test", ".t", ".tr")
 _DAMAGE = (BadZipFile, zlib.error, LZMAError, EOFError, KeyError, SyntaxError, RuntimeError)
+# A file with any other name is read as text, since tables in text go by dozens of names.
 _READERS: dict[str, Any] = {
-    **dict.fromkeys((*_TEXT, ".libsvm", ".svm", ".scale", ".gz", ".bz2", ".xz", ".zip"), read_text),
-    **{".xlsx": read_workbook, ".xlsm": read_workbook, ".npz": read_npz},
-    **{".parquet": read_parquet, ".pq": read_parquet},
+    ".xlsx": read_workbook,
+    ".xlsm": read_workbook,
+    ".npz": read_npz,
+    ".parquet": read_parquet,
+    ".pq": read_parquet,
 }
+_NOT_READ = (".xls", ".xlsb", ".ods", ".json", ".jsonl", ".xml", ".html", ".arff", ".npy", ".pkl")
 
 
 def read_table(path: str | Path, target: str, **options: Any) -> Table:
     """With the options of `Request`. What is wrong or ambiguous raises a ValueError."""
     request, suffix = Request(target, **options), Path(path).suffix.lower()
     try:
-        check_bytes(Path(path).stat().st_size)
-        if not Path(path).is_file():
+        if not stat.S_ISREG(Path(path).stat().st_mode):
             raise ValueError("It is a folder or a stream. Name a file.")
-        if suffix not in _READERS:
+        if suffix in _NOT_READ:
             raise ValueError(f"{suffix} is not a known format. Use .csv, .xlsx, .parquet or .npz.")
-        x, labels = _READERS[suffix](Path(path), request)
+        reader = _READERS.get(suffix, read_text)
+        x, labels = reader(Path(path), request)
         x = _without_dropped(x, request)
-        check_shape(len(x), 0 if isinstance(x, np.ndarray) else x.shape[1])
-        if not x.size:
+        is_text = reader in (read_text, read_workbook)
+        is_table = isinstance(x, pd.DataFrame)
+        if is_text and is_table:
+            check_text_shape(*x.shape)
+        if 0 in x.shape:
             raise ValueError(f"It has no rows, or no column but {labels.name!r}. Export it again.")
         if request.like and (here := _form(x)) != (there := _form(request.like.x)):
             raise ValueError(f"Its rows have {here}, but the training rows have {there}.")
         y = make_labels(labels, request)
         classes = listed_classes(request) if request.classes else declared_classes(labels, y)
-        if classes is None and _READERS[suffix] in (read_text, read_workbook):
+        if classes is None and is_text:
             check_strays(labels, y, request)
-        x, rules = (x, {}) if isinstance(x, np.ndarray) else make_features(x, request)
+        x, rules = make_features(x, request) if is_table else (x, {})
         return Table(x, y, tuple(request.notes), labels.index, rules, request.mixed, classes)
     except OSError as error:
         raise ValueError(f"Cannot read {path}: {error.strerror or error}.") from error
@@ -65,7 +73,7 @@ def read_table(path: str | Path, target: str, **options: Any) -> Table:
 
 
 def _without_dropped(x: Any, request: Request) -> Any:
-    if request.drop and isinstance(x, np.ndarray):
+    if request.drop and not isinstance(x, pd.DataFrame):
         raise ValueError("Its features are one array, whose columns have no names for --drop.")
     for name in request.drop:
         if (found := match(name, list(x))) is not None:
@@ -76,4 +84,4 @@ def _without_dropped(x: Any, request: Request) -> Any:
 
 
 def _form(x: Any) -> str:
-    return f"shape {x.shape[1:]}" if isinstance(x, np.ndarray) else "named columns"
+    return "named columns" if isinstance(x, pd.DataFrame) else f"shape {x.shape[1:]}"

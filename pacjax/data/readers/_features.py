@@ -10,6 +10,7 @@ from pacjax.data.cells import MISSING, NO_VALUE, each, is_among, tidy
 from pacjax.data.columns import Rule, find_doubt, holds, is_measured, judge, listed
 from pacjax.data.readers._names import fold, match
 from pacjax.data.readers._records import Request
+from pacjax.data.vectors import holds_nested
 
 _SAMPLE_SIZE = 500
 
@@ -22,8 +23,14 @@ def make_features(cells: pd.DataFrame, request: Request) -> tuple[pd.DataFrame, 
     sample = evenly_spaced(len(cells), min(len(cells), _SAMPLE_SIZE))
     aside = sample if like else request.set_aside(len(cells))
     cells, columns = _wanted(cells, aside, request), dict[str, Any]()
-    rules, missing = judge(cells.iloc[aside], *marks), MISSING - request.kept
+    # The encoder reads vectors, or says why it cannot.
+    nested = [name for name, column in cells.iloc[aside].items() if holds_nested(column)]
+    rules = dict.fromkeys(nested) | judge(cells.iloc[aside].drop(columns=nested), *marks)
+    missing = MISSING - request.kept
     for name, column in cells.items():
+        if name in nested:
+            columns[name] = column.to_numpy(object)
+            continue
         own = rules[name]
         if like:  # a test file may show another convention, but not another kind
             known = like.rules[name]

@@ -8,6 +8,7 @@ import pandas as pd
 
 from pacjax.data.cells import MISSING, NO_VALUE, each, is_among, tidy
 from pacjax.data.columns import CONVENTIONS, Rule, holds, listed
+from pacjax.data.labels import label_array
 from pacjax.data.readers._records import Request
 
 # These mean one thing however they are written.
@@ -39,7 +40,7 @@ def make_labels(column: pd.Series, request: Request) -> np.ndarray:
     if request.classes:
         return _as_listed(firsts, spelled, request)[codes]
     keys, kind = (
-        np.array([*map(_key, spelled)]),
+        label_array([*map(_key, spelled)]),
         request.like.y.dtype.kind if request.like else None,
     )
     is_truth = np.isin(keys, ["true", "false"])
@@ -105,20 +106,20 @@ def _usual_spellings(
             raise _one_class_or_two(firsts, place, name)
     pairs = zip(spelled, chosen, strict=True)
     request.notes += [f"Label {a!r} was read as {b!r}." for a, b in pairs if a != b][:10]
-    return np.array(chosen)
+    return label_array(chosen)
 
 
 def listed_classes(request: Request) -> np.ndarray:
     """Those of ``--class``, in their order. They are numbers if each is a plain whole one."""
     names = [tidy(name) for name in request.classes]
     are_numbers = all(re.fullmatch(r"0|-?[1-9]\d{0,14}", name) for name in names)
-    return np.array(names).astype(np.int64) if are_numbers else np.array(names)
+    return np.array(names).astype(np.int64) if are_numbers else label_array(names)
 
 
 def _as_listed(firsts: pd.Series, spelled: np.ndarray, request: Request) -> np.ndarray:
     """Each spelling as the class that the user named."""
     classes = listed_classes(request)
-    names = classes.astype(str).tolist()
+    names = list(map(str, classes.tolist()))
     places = []
     for place, label in enumerate(spelled):
         near = [k for k, name in enumerate(names) if name == label]

@@ -1,27 +1,65 @@
-"""Size limits, checked before the work that they guard."""
+"""A file's size against the limits, checked before the work that they guard."""
 
 import zipfile
 from pathlib import Path
 
-MAX_ROWS, MAX_COLUMNS, MAX_CELLS = 1_000_000, 20_000, 20_000_000
-MAX_WORKBOOK_CELLS, MAX_MEGABYTES = 5_000_000, 400
+from pacjax.data import limits
+
+# While text is read, its bytes are held this many times over;
+_TEXT_COPIES = 3
+# and each cell and each line is an object of Python's, of about this many bytes.
+_PER_CELL = 30
+_PER_LINE = 120
 
 
-def check_bytes(size: int) -> None:
-    if size > MAX_MEGABYTES * 10**6:
-        raise ValueError(f"It is over the limit of {MAX_MEGABYTES} MB. Use a sample of the rows.")
-
-
-def check_archive(path: Path) -> None:
-    with zipfile.ZipFile(path) as archive:
-        check_bytes(sum(member.file_size for member in archive.infolist()))
-
-
-def check_shape(num_rows: int, num_columns: int, slack: float = 1) -> None:
-    """``slack`` leaves room for what may yet be skipped, such as titles and empty columns."""
-    sizes = (num_rows, MAX_ROWS), (num_columns, MAX_COLUMNS), (num_rows * num_columns, MAX_CELLS)
-    if any(size > slack * limit for size, limit in sizes):
+def check_text_bytes(size: int) -> None:
+    limit = limits.MAX_TEXT_MEGABYTES
+    if size > limit * 10**6:
         raise ValueError(
-            f"It has {num_rows:,} rows and {num_columns:,} features; the limits are {MAX_ROWS:,}, "
-            f"{MAX_COLUMNS:,} and {MAX_CELLS:,} cells. Use a random sample, or fewer columns."
+            f"Unpacked, its text is over the limit of {limit:,} MB. {limits.FEWER_ROWS}"
         )
+    limits.check_memory(_TEXT_COPIES * size, "Reading it", limits.FEWER_ROWS)
+
+
+def check_binary_bytes(size: int) -> None:
+    limit = limits.MAX_BINARY_MEGABYTES
+    if size > limit * 10**6:
+        raise ValueError(f"Unpacked, it is over the limit of {limit:,} MB. {limits.FEWER_ROWS}")
+    limits.check_memory(_TEXT_COPIES * size, "Reading it", limits.FEWER_ROWS)
+
+
+def unpacked_size(path: Path) -> int:
+    """Of a zip archive. The library reads no more of a member than the archive declares."""
+    with zipfile.ZipFile(path) as archive:
+        return sum(member.file_size for member in archive.infolist())
+
+
+def check_lines(num_lines: int, num_bytes: int) -> None:
+    """Before text is cut into lines. Those that are empty cannot be told yet."""
+    what = "It has {} lines or more"
+    limits.check_count(num_lines, limits.MAX_TEXT_LINES, what, limits.FEWER_ROWS)
+    needed = _TEXT_COPIES * num_bytes + _PER_LINE * num_lines
+    limits.check_memory(needed, "Reading it", limits.FEWER_ROWS)
+
+
+def check_text_shape(num_rows: int, num_columns: int, slack: float = 1) -> None:
+    """``slack`` leaves room for what may yet be skipped, such as titles and empty columns."""
+    num_cells = num_rows * num_columns
+    for count, limit, what in (
+        (num_rows, limits.MAX_TEXT_ROWS, "rows"),
+        (num_columns, limits.MAX_TABLE_FEATURES, "columns"),
+        (num_cells, limits.MAX_TEXT_CELLS, "cells"),
+    ):
+        if count > slack * limit:
+            remedy = "Use a random sample, or fewer columns; or save it as Parquet or npz."
+            limits.check_count(count, limit, f"It has {{}} {what}", remedy)
+    needed = _PER_CELL * num_cells + _PER_LINE * num_rows
+    limits.check_memory(needed, "Reading it", "Use a random sample, or save it as Parquet or npz.")
+
+
+def check_typed_shape(num_rows: int, num_columns: int, num_cells: int) -> None:
+    """Of a file whose columns come with types."""
+    fewer = "Use a random sample, or fewer columns."
+    limits.check_count(num_rows, limits.MAX_ROWS, "It has {} rows", fewer)
+    limits.check_count(num_columns, limits.MAX_TABLE_FEATURES, "It has {} columns", fewer)
+    limits.check_count(num_cells, limits.MAX_CELLS, "It has {} cells", fewer)

@@ -8,7 +8,8 @@ from pacjax.data.columns import listed
 
 
 def fold(name: object) -> str:
-    return tidy(name).casefold().replace(" ", "").replace("_", "")
+    """NumPy's ``savetxt`` puts "# " before the first name."""
+    return tidy(name).removeprefix("# ").casefold().replace(" ", "").replace("_", "")
 
 
 def match(wanted: str, names: Sequence[str]) -> str | None:

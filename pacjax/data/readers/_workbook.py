@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from openpyxl.reader.excel import ExcelReader
-from openpyxl.utils import coordinate_to_tuple
+from openpyxl.utils import coordinate_to_tuple, get_column_letter
 
+from pacjax.data import limits
 from pacjax.data.cells import number, tidy
 from pacjax.data.columns import listed
 from pacjax.data.readers import _limits
@@ -23,11 +24,12 @@ from pacjax.data.readers._records import Request
 # openpyxl's quick mode shows neither of these, and takes a minute to find that a sheet is too big.
 _MERGED = re.compile(rb'mergeCell ref="(\w+):(\w+)"')
 _FORMULA = re.compile(rb'<c r="([A-Z]+)(\d+)"([^>]*)><f[^>]*?(?:/>|>[^<]*</f>)(?:<v>([^<]*))?')
+_STYLED_PER_CELL = 3
 
 
 def read_workbook(path: Path, request: Request) -> tuple[pd.DataFrame, pd.Series]:
     target, sheet, request.separator = request.target, request.sheet, None
-    _limits.check_archive(path)
+    _limits.check_text_bytes(_limits.unpacked_size(path))
     with warnings.catch_warnings(), path.open("rb") as file:
         warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions
         reader = ExcelReader(file, read_only=True, data_only=True)
@@ -40,16 +42,19 @@ def read_workbook(path: Path, request: Request) -> tuple[pd.DataFrame, pd.Series
         xmls = {page.name: reader.archive.read(part.target) for page, part in parts}
         for name, xml in xmls.items():
             num_cells = (xml.count(b"v>") + xml.count(b"is>")) // 2 - xml.count(b"<v></v>")
-            if num_cells > _limits.MAX_WORKBOOK_CELLS:
+            # A cell that has only a style is read too, though in a fraction of the time.
+            num_cells = max(num_cells, xml.count(b"<c ") // _STYLED_PER_CELL)
+            if num_cells > limits.MAX_WORKBOOK_CELLS:
                 raise ValueError(
                     f"Sheet {name!r} has {num_cells:,} cells, over a workbook's limit of "
-                    f"{_limits.MAX_WORKBOOK_CELLS:,}. Save it as CSV, or name another with --sheet."
+                    f"{limits.MAX_WORKBOOK_CELLS:,}. Save it as CSV, or name another with --sheet."
                 )
         reader.read()
         page = _choose([page for page in reader.wb.worksheets if page.title in xmls], target)
-        rows, xml = dict(_rows(page)), xmls[page.title]
+        rows = _all_rows(page)
+        xml = xmls[page.title]
     sizes, places = np.array([*map(len, rows.values())], int), pd.Index(rows, int, name="row")
-    _limits.check_shape(len(rows), sizes.max(initial=0), slack=1.5)
+    _limits.check_text_shape(len(rows), sizes.max(initial=0), slack=1.5)
     cells = np.array([*itertools.zip_longest(*rows.values(), fillvalue="")], object).T
     for corners in _MERGED.findall(xml):
         (top, left), (bottom, _) = (coordinate_to_tuple(corner.decode()) for corner in corners)
@@ -78,10 +83,38 @@ def _choose(pages: list[Any], target: str) -> Any:
     return found[0]
 
 
+def _all_rows(page: Any) -> dict[int, list[Any]]:
+    """A value far to the right of the table makes every row that long."""
+    rows = {}
+    width = 0
+    for place, cells in _rows(page):
+        rows[place] = cells
+        width = max(width, len(cells))
+        if len(rows) * width > _STYLED_PER_CELL * limits.MAX_WORKBOOK_CELLS:
+            raise ValueError(
+                f"Sheet {page.title!r} has values as far as column {get_column_letter(width)}, so "
+                f"its rows span more than the limit of {limits.MAX_WORKBOOK_CELLS:,} cells. Delete "
+                "what lies beside the table, or save it as CSV."
+            )
+    return rows
+
+
+def _without_blank_end(values: tuple[Any, ...]) -> list[Any]:
+    """A style in the last column makes a row 16,384 cells long, too many to visit in Python."""
+    num_left = len(values) - values.count(None)
+    kept = []
+    for value in values:
+        if num_left == 0:
+            break
+        kept.append("" if value is None else value)
+        num_left -= value is not None
+    return kept
+
+
 def _rows(page: Any) -> Iterator[tuple[int, list[Any]]]:
     page.reset_dimensions()  # some programs record a wrong size, which would cut the table short
     for place, values in enumerate(page.iter_rows(values_only=True), start=1):
-        values = ["" if value is None else value for value in values]
+        values = _without_blank_end(values)
         cells = [number(v) if type(v) in (int, float, timedelta) else tidy(v) for v in values]
         while cells and cells[-1] == "":
             cells.pop()

@@ -6,19 +6,21 @@ Rough fits, the scouts, choose both. A member pays its weight in the mixture, an
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pacjax import devices
+from pacjax.data.sparse import SparseRows, are_equal
 from pacjax.engines.gaussian.design import Linear, Loadings
 from pacjax.engines.gaussian.picker import Space
 from pacjax.engines.gaussian.selection import ranking
+from pacjax.engines.gaussian.sparse_points import sparse_points
 from pacjax.families.process.family import ProcessFamily
 from pacjax.families.process.induced import Inducing
 from pacjax.families.process.induced_family import InducedFamily
 from pacjax.families.process.moments import Process
-from pacjax.priors.kernels import Kernel
+from pacjax.priors.kernels import Dot, Kernel
 from pacjax.progress.clock import Clock, timed
 
 # Inducing points: a scout's; the usual number at effort 1, and more by the root of the rows; and
@@ -50,6 +52,12 @@ Scout = Callable[[Linear, np.ndarray, float], Scouted]
 """Takes loadings, rows and a member's cost in nats."""
 
 
+def _agreed(features: Any) -> Any:
+    if isinstance(features, SparseRows):
+        return SparseRows.from_arrays(devices.agree(features.to_arrays()))
+    return devices.agree(features)
+
+
 class Member(NamedTuple):
     kernel: Kernel
     log_share: float
@@ -74,7 +82,8 @@ class Induction:
         few = rows.take(self.order[:most])
         targets = few.index == np.arange(num_scores)[:, None] + (num_scores == 1)
         if (few.index < 0).all():
-            targets = few.y[None] > np.median(few.y)
+            is_single = few.y.ndim == 1
+            targets = few.y[None] > np.median(few.y) if is_single else (few.y > few.y.mean(0)).T
         order = devices.agree(ranking(kernel.features(few.x), 1.0 * targets))
         for k in sorted({min(k, len(order)) for k in _SUBSET_SIZES}, reverse=True):
             log_count = math.log(math.comb(size, k))
@@ -165,15 +174,22 @@ class Induction:
         size = max(round(min(size, most) / _SCOUT_POINTS), 1) * _SCOUT_POINTS
         if self.clock.is_set:
             size = self._affordable(members[0].kernel, min(most, _MOST_GROWTH * size, m))
-        place, numbers = 0, self.order[:size]
-        if len(members) > 1 or m > size:
+        place = 0
+        numbers = self.order[:size]
+        # The rows of a sparse matrix have little in common, so some of them say little of the rest.
+        needs_directions = isinstance(family.prior.kernel, Dot) and m > size
+        if not needs_directions and (len(members) > 1 or m > size):
             place, numbers = devices.agree(self._scouted(ladders, scout, size))
         kernel, log_share = members[place]
         process = self._process(kernel)
-        inducing = self._inducing(process, numbers, size)
+        if needs_directions:
+            points = sparse_points(family, process, size, self.clock.part(_SCOUTING_SHARE))
+            inducing = Inducing.among(process, points, family.num_scores)
+        else:
+            inducing = self._inducing(process, numbers, size)
         # Hosts that round differently may keep other points, but must read a particle alike.
-        features = devices.agree(inducing.points.features)
-        if not np.array_equal(features, inducing.points.features):
+        features = _agreed(inducing.points.features)
+        if not are_equal(features, inducing.points.features):
             inducing = Inducing(process, process.of_features(features), family.num_scores)
         places = np.arange(family.num_scores * inducing.size).reshape(family.num_scores, -1)
         notes = (_MIXTURE.format(kernel.describe(), -log_share),) if log_share < 0 else ()

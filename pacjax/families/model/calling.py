@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from pacjax.data.columns import listed
 from pacjax.data.named import Layout
+from pacjax.errors import in_brief
 from pacjax.families.model.whitening.rules import Rules
 from pacjax.tracing.internals import present_arrays
 
@@ -50,6 +51,20 @@ class Call:
     rules: Rules = Rules.FORMAT_4
     recalled: tuple[tuple[str, int], ...] = ()
     """Sites, with their sizes, whose saved values follow the noise in a loaded result."""
+    state: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    """The first values of its mutable sites, such as batch normalisation's running averages."""
+
+    def with_state(self, params: dict[str, Any]) -> dict[str, Any]:
+        """Copies to substitute, since module helpers edit these containers in place.
+
+        A Flax module must be given its state and its params together, or else neither.
+        """
+        state = {
+            name: value
+            for name, value in self.state.items()
+            if name.removesuffix("$state") + "$params" in params
+        }
+        return jax.tree.map(lambda leaf: leaf, state | params)
 
     def inputs(self, rows: Any) -> Any:
         return rows if self.layout is None else self.layout.unpack(rows)
@@ -105,22 +120,27 @@ class Call:
                 f"write it as a constant.{self.about_labels}"
             )
         given = [*map(_shown, args), *(f"{name}={_shown(v)}" for name, v in kwargs.items())]
-        said = " ".join(str(error).strip().partition("\n\n")[0].split()).rstrip(".")
-        remedy = "It must run on any number of rows, so take sizes from the shape of x."
-        if isinstance(error, KeyError):
-            remedy = "Add that key to x. If it is for the labels, take those as an argument y=None."
-        elif self.layout is not None and self.by_name is None:
-            remedy += (
-                " Its first argument got the whole dict; keys that name arguments go to those."
-            )
-        elif self.left_out:
-            remedy += f" It has no argument for the keys {listed(self.left_out)}."
-        elif self.layout is None and isinstance(error, TypeError | IndexError | AttributeError):
-            remedy += " To read columns by name, pass x as a dict, such as dict(frame)."
         return (
-            f"Called with ({', '.join(given)}), the model raised {type(error).__name__}: "
-            f"{said:.300}. {remedy}{self.about_labels}"
+            f"Called with ({', '.join(given)}), the model raised {in_brief(error)}"
+            f"{self._about_inputs(error)}{self.about_labels}"
         )
+
+    def _about_inputs(self, error: Exception) -> str:
+        """Only what is known to bear on this error. A guess would hide its true cause."""
+        if self.layout is None:
+            asks_array = isinstance(error, AttributeError) and isinstance(error.obj, jax.Array)
+            if asks_array or "string indexing" in str(error):
+                return " x is an array. To read columns by name, pass a dict, such as dict(frame)."
+        elif self.by_name is None and isinstance(error, KeyError):
+            return (
+                " x has no such key. Add that key to x, or if it is for the labels, take those as "
+                "an argument y=None."
+            )
+        elif self.by_name is None:
+            return " Its first argument got the whole dict; keys that name arguments go to those."
+        elif self.left_out:
+            return f" It has no argument for the keys {listed(self.left_out)}."
+        return ""
 
     @property
     def about_labels(self) -> str:

@@ -17,11 +17,11 @@ from pacjax.families import scale, starting
 from pacjax.families.base import Annotation, Classifiers, Held, State
 from pacjax.families.closures import check_constants
 from pacjax.families.guard import NUM_CHECKED, LossGuard
-from pacjax.families.losses import Loss
+from pacjax.families.losses import Loss, num_outputs
 from pacjax.families.model import likelihoods
 from pacjax.families.model.classifiers import ModelClassifiers
 from pacjax.families.model.derived import derived_values, freeze_derived, reading_rows
-from pacjax.families.model.guard import ModelGuard, check_has_scores
+from pacjax.families.model.guard import ModelGuard, check_both_signs, check_has_scores
 from pacjax.families.model.hypotheses import Compiled, Hypotheses, compile_model, keys_not_read
 from pacjax.families.model.laws import check_blind_to_rows
 from pacjax.families.model.naming import name_axes
@@ -89,6 +89,8 @@ def _check_own_model(
     guard.check_laws(classifiers, x)
     for rows, name in study.named_parts():
         check_has_scores(classifiers, rows.x, name)
+    if guard.losses.loss is None and guard.call.likelihood is None:
+        check_both_signs(classifiers, study)
     model = classifiers.hypotheses
     check_constants(jax.tree.leaves((model.score_row.constants, model.params)), study.rows, "model")
 
@@ -118,6 +120,8 @@ class ModelFamily:
         x = as_working(study.rows.x, devices.working_dtype())
         if ready and study.classes is not None:
             prior = dataclasses.replace(prior, num_classes=len(study.classes))
+        if isinstance(prior, Network | ConvNetwork) and num_outputs(options.loss, study.rows.y):
+            prior = dataclasses.replace(prior, num_classes=(study.rows.y.shape[1],))
         if isinstance(prior, ShiftedLinear):
             mean = FrozenMean(prior.mean, x)  # it names a cause more plainly than the guard does
             if options.loss is None and study.classes is not None:

@@ -13,6 +13,7 @@ from numpyro import handlers
 
 from pacjax import devices
 from pacjax.data.arrays import RowName, Rows, evenly_spaced, padded_size
+from pacjax.data.study import Study
 from pacjax.families.base import no_scores
 from pacjax.families.guard import FAULT, NUM_CHECKED, LossGuard, beyond, rounding
 from pacjax.families.model import laws
@@ -32,6 +33,8 @@ _LARGEST_NUDGE = 1 / 64
 _NUM_SINGLE_ROWS, _ALONE = 8, 4
 # A row has no scores if this many batches of draws from the prior all give it NaN.
 _NUM_BATCHES = 16
+# Draws from the prior are stretched by these factors, to look for a score of either sign.
+_STRETCHES = (1, 1, 2, 4, 8, 16, 32, 64)
 
 
 def _nudged(inputs: Any, resolution: float) -> Iterator[Any]:
@@ -69,6 +72,24 @@ def check_has_scores(classifiers: ModelClassifiers, x: np.ndarray, name: RowName
         if len(suspects) == 0:
             return
     raise no_scores(name(int(suspects[0])), len(suspects))
+
+
+def check_both_signs(classifiers: ModelClassifiers, study: Study) -> None:
+    """Refuse a single score that is a probability, or the like, and so can name only one class."""
+    rows = study.rows
+    if classifiers.hypotheses.score_shape or study.classes is None or (rows.index == 1).all():
+        return
+    rng = np.random.default_rng(0)
+    for stretch in _STRETCHES:
+        z = stretch * rng.normal(size=(NUM_CHECKED, classifiers.hypotheses.num_noise))
+        scores = classifiers.scores(z, rows.x)
+        if ((scores < 0) | (scores > 1)).any():
+            return
+    raise ValueError(
+        "No score of the model is ever negative: all lie between 0 and 1, as probabilities or "
+        f"labels do. Only a negative score predicts {study.classes.tolist()[0]!r}. Return the "
+        "logit, without its sigmoid, or subtract 0.5; or end the model in Bernoulli(probs=...)."
+    )
 
 
 class ModelGuard(NamedTuple):
@@ -110,8 +131,9 @@ class ModelGuard(NamedTuple):
                 "a row if they are independent, or pass a loss= of its logits."
             )
 
-    def _run_model(self, given: dict[str, Any], seed: int, sites: dict[str, Any], x: Any) -> Any:
-        (returned, seen), name = self._traced(given | sites, seed, x), self.call.likelihood
+    def _run_model(self, params: dict[str, Any], seed: int, sites: dict[str, Any], x: Any) -> Any:
+        returned, seen = self._traced(self.call.with_state(params) | sites, seed, x)
+        name = self.call.likelihood
         if name is not None:
             with present_arrays():
                 returned = scores_of(seen[name]["fn"], num_rows(x), self.call.rules)

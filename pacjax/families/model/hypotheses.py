@@ -15,6 +15,8 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
 
+from pacjax import devices
+from pacjax.data import limits
 from pacjax.data.named import Layout
 from pacjax.families.model.calling import HIDDEN_SITE, Call, Model
 from pacjax.families.model.outline import Outline, as_scores, outline_model
@@ -30,6 +32,9 @@ from pacjax.tracing.program import (
     used_arguments,
     uses_first,
 )
+
+# The floats that an analysis holds for each weight: the fewest draws, and two copies of them.
+_HELD_PER_WEIGHT = 150
 
 
 @jax.tree_util.register_dataclass
@@ -117,6 +122,7 @@ def compile_model(
     try:
         with afresh():
             outline = outline_model(model, x, layout, rules)
+        _check_size(outline.noise.size)
         if recalls:
             sizes = [
                 (name, math.prod(outline.shapes[name])) for name in sorted(outline.noise.seeded)
@@ -129,13 +135,22 @@ def compile_model(
         raise ValueError(HIDDEN_SITE) from error
 
 
+def _check_size(num_weights: int) -> None:
+    """Until now the model has only been traced, which takes no memory."""
+    remedy = "Use a smaller prior, or for a wide network its limit, priors.nngp."
+    limits.check_count(num_weights, limits.MAX_WEIGHTS, "The prior has {} weights", remedy)
+    num_bytes = _HELD_PER_WEIGHT * num_weights * devices.working_dtype().itemsize
+    limits.check_memory(num_bytes, f"Sampling {num_weights:,} weights", remedy)
+
+
 def _freeze(outline: Outline, blank: np.ndarray, check_key: bool) -> Compiled:
     call, law, shapes, has_params, has_derived, noise = outline
     # Initial values come from a blank row, so that none can be a statistic of the sample.
     sites = run_model(call, call.inputs(jnp.asarray(blank))).sites if has_params else {}
     declared = {name: site for name, site in sites.items() if site["type"] == "param"}
-    values = {name: site["value"] for name, site in declared.items()}
-    params = {n: jax.tree.map(lambda a: own_copy(jnp.asarray(a)), v) for n, v in values.items()}
+    params = _values(declared)
+    mutable = {name: site for name, site in sites.items() if site["type"] == "mutable"}
+    call = dataclasses.replace(call, state=_values(mutable))
     zeros = np.zeros(noise.size + sum(size for _, size in call.recalled), jnp.result_type(float))
 
     def score_row(params: Any, noise: Array, row: Array) -> Array:
@@ -174,6 +189,11 @@ def _freeze(outline: Outline, blank: np.ndarray, check_key: bool) -> Compiled:
         tuple(noise.limits),
         has_derived,
     )
+
+
+def _values(sites: dict[str, Any]) -> dict[str, Any]:
+    values = {name: site["value"] for name, site in sites.items()}
+    return jax.tree.map(lambda leaf: own_copy(jnp.asarray(leaf)), values)
 
 
 def _check_unused(call: Call, examples: tuple[Any, ...]) -> None:

@@ -14,8 +14,11 @@ from pacjax.families.model import likelihoods
 from pacjax.families.model.calling import HIDDEN_SITE, Call, Model, ways_to_call
 from pacjax.families.model.trace import run_model, sound
 from pacjax.families.model.whitening.rules import Noise, Rules
+from pacjax.tracing.program import if_it_runs
 
-_MANY_ROWS, _FEW_ROWS = 7, 2
+_MANY_ROWS = 7
+_FEW_ROWS = 2
+_ANY_BATCH = "It must run on any number of rows, so take sizes from the shape of x."
 
 
 class _Ending(NamedTuple):
@@ -54,9 +57,20 @@ def outline_model(model: Model, x: np.ndarray, layout: Layout | None, rules: Rul
             if found := _outline_call(call, probe):
                 return found
         except ValueError as error:
+            if _is_the_models_own(error) and _needs_its_batch(call, x, probe):
+                raise ValueError(f"{error} {_ANY_BATCH}") from error.__cause__
             errors.append(error)
     # A way that got as far as a limit of ours, or of JAX's, was the right one.
     raise next((error for error in errors if not _is_the_models_own(error)), errors[0])
+
+
+def _needs_its_batch(call: Call, x: np.ndarray, probe: np.ndarray) -> bool:
+    """Whether the model runs on all rows, but not on some other number of them."""
+
+    def runs_on(rows: np.ndarray) -> bool:
+        return bool(if_it_runs(lambda: [_ending(call, rows)]))
+
+    return runs_on(x) and not (runs_on(probe) and runs_on(probe[:_FEW_ROWS]))
 
 
 def _outline_call(call: Call, probe: np.ndarray) -> Outline | None:

@@ -154,8 +154,7 @@ def run_model(
         handlers.seed(rng_seed=key),
         handlers.trace() as sites,
         whiten,
-        # Module helpers edit their weights' containers in place, so they get copies.
-        handlers.substitute(data=jax.tree.map(lambda leaf: leaf, params or {})),
+        handlers.substitute(data=call.with_state(params or {})),
     ):
         returned = call(inputs, stand_in)
     if call.likelihood is not None:

@@ -10,6 +10,7 @@ from scipy.linalg import lapack
 
 from pacjax.data.arrays import RowName, Rows
 from pacjax.data.randomness import RESIDUALS, generator
+from pacjax.data.sparse import are_equal
 from pacjax.devices import spans
 from pacjax.families.base import ALL, Evaluation
 from pacjax.families.losses import Loss
@@ -263,7 +264,7 @@ class ProcessClassifiers:
     def vote(self, particles: np.ndarray, shares: np.ndarray, x: np.ndarray) -> np.ndarray:
         last = self._last_votes
         self._last_votes = None
-        is_same = last is not None and last.particles is particles and np.array_equal(last.x, x)
+        is_same = last is not None and last.particles is particles and are_equal(last.x, x)
         if last is not None and is_same and np.array_equal(last.shares, shares):
             return last.votes / shares.sum()
         votes = np.zeros((len(x), max(self.num_scores, 2)))

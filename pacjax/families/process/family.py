@@ -15,9 +15,9 @@ from pacjax.families import scale, starting
 from pacjax.families.base import NUM_RESTORED_DRAWS, Annotation, Axis, Classifiers, Held, State
 from pacjax.families.closures import check_constants
 from pacjax.families.guard import FAULT, LossGuard
-from pacjax.families.losses import Loss, takes_scores
+from pacjax.families.losses import Loss, num_outputs, takes_scores
 from pacjax.families.model.classifiers import ModelClassifiers
-from pacjax.families.probing import stand_in_rows
+from pacjax.families.probing import positive_stand_ins
 from pacjax.families.process import tiles
 from pacjax.families.process.classifiers import ProcessClassifiers, prior_loss
 from pacjax.families.process.factor import factorise
@@ -27,7 +27,7 @@ from pacjax.families.process.moments import Process
 from pacjax.families.process.restoring import as_certified, check_alike, check_probes, saved_probes
 from pacjax.priors.kernels import covariances_agree
 from pacjax.priors.mean import FrozenMean, means_agree
-from pacjax.priors.process import GaussianProcess, rebuild
+from pacjax.priors.process import GaussianProcess, as_process, rebuild
 
 NUM_CHECKED_ROWS = 48
 _IF_TOO_LARGE = 'Leave tolerance and method out, or use method="variational".'
@@ -83,13 +83,15 @@ class ProcessFamily:
 
     @staticmethod
     def takes(prior: Any) -> bool:
-        return isinstance(prior, GaussianProcess)
+        return as_process(prior) is not None
 
     @classmethod
-    def of(cls, prior: GaussianProcess, study: Study, options: Options) -> tuple[Self, Study]:
+    def of(cls, prior: Any, study: Study, options: Options) -> tuple[Self, Study]:
+        prior = as_process(prior)
         size = 1 if study.classes is None or len(study.classes) <= 2 else len(study.classes)
         if size > 1 and options.loss is not None:
             size = size if takes_scores(options.loss, size, study.rows.y) else 1
+        size = num_outputs(options.loss, study.rows.y) or size
         shape = (size,) * (size > 1)
         study = study.for_scores(shape, options.loss is not None)
         if prior.kernel.needs_reference:
@@ -200,9 +202,9 @@ class ProcessFamily:
     def probe(self) -> np.ndarray:
         x = self.rows.x
         process = Process(self.prior, x)
-        rows = stand_in_rows(x.shape[1:], x.dtype)
+        rows = positive_stand_ins(x)
         try:
-            points = process.at(np.abs(rows))
+            points = process.at(rows)
             gram = process.gram(points)
             return gram if process.mean is None else np.hstack([gram, points.mean])
         except Exception:  # the user's kernel need not be defined away from the user's rows
@@ -231,6 +233,7 @@ class ProcessFamily:
 
     @staticmethod
     def restore(held: Held, prior: Any) -> Classifiers:
+        prior = as_process(prior)
         state, checked = held.state, resample(held.counts, NUM_RESTORED_DRAWS)
         own, arrays = unprefixed("prior_", state.arrays), unprefixed("state_", state.arrays)
 

@@ -8,6 +8,7 @@ import numpy as np
 from pacjax import bounds
 from pacjax.data.arrays import Arrays, Rows, evenly_spaced, prefixed, unprefixed
 from pacjax.data.randomness import RESIDUALS, generator, resample
+from pacjax.data.sparse import SparseRows, stacked
 from pacjax.families.base import NUM_RESTORED_DRAWS, Classifiers, Held, State
 from pacjax.families.guard import FAULT
 from pacjax.families.process import probes
@@ -21,7 +22,7 @@ from pacjax.families.process.induced import InducedClassifiers, Inducing
 from pacjax.families.process.moments import Process
 from pacjax.families.process.restoring import as_certified, check_alike, check_probes, saved_probes
 from pacjax.families.process.scores import as_given
-from pacjax.priors.process import GaussianProcess, rebuild
+from pacjax.priors.process import GaussianProcess, as_process, rebuild
 from pacjax.tracing.watch import Watch
 
 # The guard draws this many rows, and that many of fewer. It refuses a sound loss with that chance.
@@ -45,7 +46,8 @@ def _own_probes(classifiers: InducedClassifiers) -> Arrays:
         first, wide, _ = _probes(process, rows)
         return {"probe": first, "wide_probe": wide}
     # A ready kernel's features are flat floats, but the mean takes rows as they were given.
-    rows = rows.reshape(len(rows), *classifiers.x.shape[1:]).astype(classifiers.x.dtype)
+    if not isinstance(rows, SparseRows):
+        rows = rows.reshape(len(rows), *classifiers.x.shape[1:]).astype(classifiers.x.dtype)
     first, wide, mean = _probes(process, rows)
     return {"probe": first, "wide_probe": wide, "mean_probe": mean, "mean_rows": rows}
 
@@ -56,7 +58,7 @@ def _probe_rows(arrays: Arrays) -> np.ndarray:
         return arrays["x"]
     if "mean_rows" in arrays:
         return arrays["mean_rows"]
-    if "row_shape" in arrays:
+    if "row_shape" in arrays and not isinstance(arrays["points"], SparseRows):
         return generator(0).random((NUM_CHECKED_ROWS, *arrays["row_shape"]))
     return _few(arrays["points"])
 
@@ -98,7 +100,7 @@ class InducedFamily(ProcessFamily):
             inducing.process.at(x),
             inducing.marginals(x),
         )
-        direct = inducing.process.plainly(np.concatenate([points.features, rows.features]))
+        direct = inducing.process.plainly(stacked([points.features, rows.features]))
         own = np.hstack([at.loadings.to_host(), rows.explained])
         cross = np.hstack([inducing.lower[picks], points.explained]) @ own.T
         variances = np.square(own).sum(axis=1) + at.sd**2
@@ -157,6 +159,7 @@ class InducedFamily(ProcessFamily):
 
     @staticmethod
     def restore(held: Held, prior: Any) -> Classifiers:
+        prior = as_process(prior)
         arrays = unprefixed("state_", held.state.arrays)
         x, points = _probe_rows(arrays), arrays["points"]
         ready = None if held.state.ready is None else _ready(held.state)

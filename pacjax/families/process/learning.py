@@ -16,6 +16,7 @@ from pacjax import devices
 from pacjax.data.arrays import Rows
 from pacjax.data.options import Options
 from pacjax.data.randomness import LEARNING, generator
+from pacjax.data.sparse import SparseRows
 from pacjax.families.process import tiles
 from pacjax.families.process.covariance import Covariance
 from pacjax.families.process.ep import Propagation, Sites
@@ -84,13 +85,15 @@ def _fit_params(
 ) -> tuple[GaussianProcess, float]:
     """Climb EP's marginal likelihood. Returns the prior and the likelihood's share of noise."""
     kernel, features = prior.kernel, prior.kernel.features(rows.x)
-    example = features
+    example: Any = features
     declared = kernel.learnable(prior.params, features)
     first, mean = _moments(prior, rows.x)
     factorise(first, "The kernel", "")  # refuses what is no covariance
     if not declared:  # only the likelihood's noise is fitted, so the kernel need not be traced
         lower = np.tril(first.to_host())
         features = lower + np.tril(lower, -1).T
+    elif isinstance(example, SparseRows):
+        features = example.products(example)
     maps = {name: biject_to(constraint) for name, (_, constraint) in declared.items()}
     size = len(features)
     work = size**2 * (_PER_CUBE * size + _PER_FEATURE * features[0].size)
@@ -105,7 +108,10 @@ def _fit_params(
     @jax.jit
     def covariance(free: Any, features: Array) -> tuple[Array, Array]:
         gram = features
-        if declared:
+        if declared and isinstance(example, SparseRows):
+            function: Any = kernel.of_products(values(free), example.shape[1])
+            gram = function(features, jnp.diag(features), jnp.diag(features))
+        elif declared:
             gram = kernel.covariance(values(free), example)(features, features).astype(float)
         share = _LEAST_NOISE + jnp.exp(free[1])
         return gram, prior.noise + share * jnp.mean(jnp.diag(gram))
@@ -183,7 +189,10 @@ def learn(
     """Fit the hyperparameters to ``rows``, then condition the process on them."""
     if prior.anchors is not None:
         raise ValueError("This prior has been learned already. Pass prior_fraction=0.")
-    if num_scores > 1:
+    if rows.y.ndim == 2:  # several labels a row, which are then read as indicators are
+        labels = rows.y - 0.5 * np.isin(rows.y, (0, 1)).all()
+        rows = rows._replace(y=labels if num_scores > 1 else labels[:, 0])
+    elif num_scores > 1:
         indicators = np.eye(num_scores)[rows.index] - 1 / num_scores
         rows = Rows(rows.x, indicators, np.full(len(rows.x), -1))
     order = generator(options.seed, LEARNING).permutation(len(rows.x))

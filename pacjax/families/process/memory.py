@@ -1,12 +1,9 @@
 """How many rows the exact engine has memory for."""
 
 import bisect
-import contextlib
-import math
-import os
-from pathlib import Path
 
 from pacjax import devices
+from pacjax.data.limits import host_memory
 from pacjax.families.process.covariance import MOST_ENTRIES, num_entries
 
 # Triangular matrices as large as the rows' covariance: that, and its factor.
@@ -21,13 +18,7 @@ def _memory() -> float:
     """Bytes that this process may use: the accelerator's, the machine's, or its container's."""
     if devices.float64_device().platform != "cpu":
         return devices.capacity().memory
-    limits = [math.inf]
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(ValueError, OSError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)
+    return host_memory()
 
 
 def _bytes_needed(num_rows: int, gaps_per_row: int, is_singular: bool) -> float:

@@ -10,11 +10,13 @@ from jax import Array
 
 from pacjax import devices
 from pacjax.data.arrays import RowName, evenly_spaced
+from pacjax.data.sparse import SparseRows
 from pacjax.devices import spans
 from pacjax.families.process import tiles
 from pacjax.families.process.covariance import Covariance
 from pacjax.families.process.factor import check_mirrored, row_scales
 from pacjax.families.process.pairs import LOOK_FOR, Pairwise, Stripe
+from pacjax.families.process.sparse_pairs import SparsePairwise
 from pacjax.families.process.tiles import Tiles, zero_padded
 from pacjax.priors.mean import FrozenMean
 from pacjax.priors.process import GaussianProcess
@@ -63,7 +65,8 @@ class Process:
         self._row_shape = x.shape[1:]
         sample = x[evenly_spaced(len(x), min(len(x), _NUM_EXAMPLES))]
         self._example = prior.kernel.features(sample)
-        self.pairs = Pairwise(prior.kernel, prior.params, self._example)
+        kind = SparsePairwise if isinstance(x, SparseRows) else Pairwise
+        self.pairs: Pairwise = kind(prior.kernel, prior.params, self._example)
         self.variance = prior.kernel.on_one_row(prior.params, self._example)
         """Of a user's kernel that JAX can trace."""
         self.mean = None if prior.mean is None else FrozenMean(prior.mean, sample)
@@ -83,6 +86,8 @@ class Process:
         return "kernel" if self.mean is None or self.mean.is_frozen else "kernel or the mean"
 
     def _shaped(self, x: np.ndarray) -> np.ndarray:
+        if isinstance(x, SparseRows):
+            return x
         if x[0].size != np.prod(self._row_shape):
             raise ValueError(
                 f"Each row has shape {x.shape[1:]}, but the training rows had {self._row_shape}."

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from pacjax.data.arrays import evenly_spaced
+from pacjax.data.sparse import SparseRows
 from pacjax.families.process.moments import Process
 
 _NUM_COLUMNS = 4
@@ -30,7 +31,8 @@ def read(process: Process, x: np.ndarray) -> np.ndarray:
     picks = evenly_spaced(len(x), 2 * _NUM_COLUMNS)
     starts, ends = features[picks[::2]], features[picks[::-2]]
     parts = [process.pairs.on_host(features, starts)]
-    if features.dtype.kind == "f":  # whole numbers may be indices
+    # Whole numbers may be indices, and a kernel that reads sparse rows is a ready one.
+    if features.dtype.kind == "f" and not isinstance(features, SparseRows):
         for shares in (_INWARD, _OUTWARD):
             moved = starts + np.multiply.outer(shares, ends - starts)
 

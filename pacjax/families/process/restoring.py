@@ -11,6 +11,9 @@ from pacjax.families.process import probes
 from pacjax.priors.mean import means_agree
 from pacjax.priors.process import GaussianProcess
 
+# What another machine's rounding may move a covariance by: of their spread, and of their size.
+_SLACK_OF_SPREAD = 1e-4
+_SLACK_OF_SIZE = 1e-7
 _NOT_ALIKE = (
     "This prior's means or covariances are not those of the saved result. Pass the prior "
     "that was certified, with the same kernel, noise and mean."
@@ -51,9 +54,18 @@ def check_alike(found: Sequence[np.ndarray], saved: Sequence[np.ndarray | None])
         raise ValueError(_NOT_ALIKE)
 
 
+def _vary_alike(found: np.ndarray, saved: np.ndarray) -> bool:
+    """Whether covariances agree to within a share of their spread, whatever their size."""
+    slack = _SLACK_OF_SPREAD * np.ptp(saved) + _SLACK_OF_SIZE * np.abs(saved).max()
+    return not (np.abs(found - saved) > slack).any()
+
+
 def check_probes(found: Sequence[np.ndarray], saved: Sequence[np.ndarray | None]) -> None:
     """Both are in the order of `saved_probes`, with the mean last."""
     check_alike(found, saved)
-    # That allows a share of the largest value, which a class masked at -1e9 would make huge.
+    # That allows a share of the largest value, which a huge constant in a kernel would make huge.
+    if saved[0] is not None and not _vary_alike(found[0], saved[0]):
+        raise ValueError(_NOT_ALIKE)
+    # So would a class that the mean masks at -1e9.
     if saved[-1] is not None and not means_agree(saved[-1], found[-1]):
         raise ValueError(_NOT_ALIKE)

@@ -111,7 +111,7 @@ def _score_size(scores: Array, rows: Rows) -> Array:
     if scores.ndim == 3:
         spread = scores - scores.mean(axis=2, keepdims=True)
     else:
-        spread = scores - jnp.where(rows.index < 0, rows.y, 0)
+        spread = scores - jnp.where(rows.index < 0, rows.y if rows.y.ndim == 1 else 0, 0)
     return jnp.abs(spread).mean() + 1e-12
 
 
