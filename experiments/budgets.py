@@ -38,13 +38,18 @@ CASES: dict[str, Callable[[], Callable[..., Any]]] = {
     "twisted, effort 1e5": lambda: _case(priors.rbf(3.0), 500, 10, 2, 0, effort=1e5, tolerance=0),
     "twisted, 6,000 rows": lambda: _case(priors.rbf(3.0), 6000, 10, 2, 0.2, method="gp"),
     "annealed network": lambda: _case(priors.mlp(), 1000, 20, 2, 0.2, method="smc"),
+    "annealed, to a set": lambda: _case(priors.mlp(), 1000, 20, 2, 0, tolerance=0),
     "annealed, large": lambda: _case(priors.mlp((256, 256)), 5000, 200, 10, 0.2, method="smc"),
     "Gaussian, linear": lambda: _case(priors.linear(), 50_000, 400, 10, 0.2, effort=100),
+    "Gaussian, wide": lambda: _case(priors.linear(), 6000, 4096, 2, 0.2),
     "Gaussian, process": lambda: _case(priors.rbf(5.0), 60_000, 20, 10, 0.2),
     "diagonal, large": lambda: _case(priors.mlp((256, 256)), 20_000, 200, 10, 0.2, effort=100),
     "learned process": lambda: _case(priors.rbf(3.0), 8000, 10, 2, 0.2, prior_fraction=0.5),
     "learned network": lambda: _case(priors.mlp(128), 8000, 50, 4, 0.2, prior_fraction=0.5),
     "compare, tables": lambda: _case(priors.tables(), 3000, 20, 2, 0.2),
+    "compare, with a network": lambda: _case(
+        {"linear": priors.linear(), "mlp": priors.mlp()}, 500, 10, 2, 0.2
+    ),
 }
 
 

@@ -27,7 +27,7 @@ from pacjax.families.base import Family
 from pacjax.families.guard import NUM_CHECKED
 from pacjax.families.probing import probes_agree
 from pacjax.families.table import freeze
-from pacjax.progress.clock import OutOfTimeError
+from pacjax.progress.clock import Clock, OutOfTimeError
 from pacjax.result import Result, result_of
 from pacjax.tracing import compiled, disk
 
@@ -35,6 +35,10 @@ from pacjax.tracing import compiled, disk
 _MAX_BATCHES = 3
 # Of the certified rows, in the baseline that holds some out.
 _HELD_SHARE = 0.3
+# A time budget keeps this long for the diagnostics and the guard, which import and compile,
+_REPORT_SECONDS = 1.0
+# but no more than this share of itself.
+_REPORT_SHARE = 0.08
 
 
 def analyze(
@@ -136,13 +140,15 @@ def study_for(
 def analyze_study(prior: Any, study: Study, options: Options) -> Result:
     with devices.turn(), devices.precision(dtype := devices.working_dtype()):
         compiled.tidy()
-        began, prior_bound = time.perf_counter(), None
+        began = time.perf_counter()
         family, study = _frozen(prior, study, options)
         lineup = choice.line_up(Problem(family, study.rows, options))
+        prior_bound = None
         if options.prior_fraction > 0:
             assert study.aside is not None
-            family = family.learn(study.aside, options)
-            prior_bound = _prior_bound(family, study, options)
+            with devices.deadline(options.clock.check):
+                family = family.learn(study.aside, options)
+                prior_bound = _prior_bound(family, study, options)
         # A copy, which holds nothing that an engine fits to the rows or caches on them.
         unfitted = family.for_rows(study.rows)
         baselines = Baselines(
@@ -215,6 +221,10 @@ def _holdout_bound(family: Family, study: Study, options: Options, dtype: Any) -
     return mean_bound([error_bound(wrong[own], is_distinct[own], delta) for own in strata])
 
 
+def _until_the_report(clock: Clock) -> Clock:
+    return clock.less(min(_REPORT_SECONDS, _REPORT_SHARE * clock.seconds))
+
+
 def _analyzed(
     family: Family,
     lineup: choice.Lineup,
@@ -223,6 +233,7 @@ def _analyzed(
     prior_bound: float | None,
     baselines: Baselines,
 ) -> Result:
+    options = dataclasses.replace(options, clock=_until_the_report(options.clock))
     problem = Problem(family, study.rows, options, study.copies)
     soft_only = lineup.engines[0].soft_only
     events = spend(options, len(study.rows.x), soft_only)
@@ -244,6 +255,8 @@ def _analyzed(
             with _stating_the_cost_of_a_retry(ValueError):
                 if result := _certified(Making(origin, [], settings, warnings), baselines):
                     return result
+        if options.clock.is_set:
+            raise options.clock.fell_short()
         raise NoAgreementError(
             f"The pilot reached the target, but none of {_MAX_BATCHES * plan.num_runs} counted "
             "runs did, or only by margins that rounding could reverse. Raise effort, or pass "
@@ -271,6 +284,7 @@ def _certified(making: Making, baselines: Baselines) -> Result | None:
             picks = np.resize(np.unique(resample(draws.counts, NUM_CHECKED)), NUM_CHECKED)
             _guard(making.origin, draws, picks)
             return result
+        options.clock.check()
     return None
 
 

@@ -286,9 +286,22 @@ def _num_cores() -> int:
 
 
 def check_cancelled() -> None:
-    """Long work calls this between steps, so that Ctrl-C reaches every thread."""
+    """Long work calls this between steps, so that Ctrl-C and a deadline reach every thread."""
     if getattr(_worker, "cancelled", None) is not None and _worker.cancelled.is_set():
         raise CancelledError
+    if (check_time := getattr(_worker, "check_time", None)) is not None:
+        check_time()
+
+
+@contextlib.contextmanager
+def deadline(check_time: Callable[[], None] | None) -> Iterator[None]:
+    """In this block and its threads, `check_cancelled` also calls that, which may raise."""
+    before = getattr(_worker, "check_time", None)
+    _worker.check_time = check_time
+    try:
+        yield
+    finally:
+        _worker.check_time = before
 
 
 def spans(total: int, size: int) -> Iterator[slice]:
@@ -314,10 +327,13 @@ def own_devices() -> list[Any]:
 
 
 def _map(function: Callable[[T], U], items: Sequence[T], devices: list[Any], width: int) -> list[U]:
-    dtype, cancelled = working_dtype(), threading.Event()
+    dtype = working_dtype()
+    cancelled = threading.Event()
+    check_time = getattr(_worker, "check_time", None)
 
     def work(place: int) -> U:
         _worker.cancelled = cancelled
+        _worker.check_time = check_time
         with precision(dtype), jax.default_device(devices[place % len(devices)]):
             return function(items[place])
 

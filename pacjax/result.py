@@ -450,6 +450,8 @@ def result_of(making: Making, found: Certificate, baselines: Baselines) -> Resul
     warnings += poor
     warnings += diagnostics.check_counts(masses, evaluation)
     warnings += [_INTERRUPTED.format(len(masses))] * making.interrupted
+    if options.clock.is_set:  # the budget sizes the work, whatever the effort
+        warnings = [words.replace("aise effort", "aise max_seconds") for words in warnings]
     timed = (_TIMED.format(options.clock.whole.seconds),) * options.clock.is_set
     return Result(
         **vars(figures),

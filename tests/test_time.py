@@ -14,10 +14,12 @@ import pytest
 
 import pacjax
 from pacjax import devices, priors
+from pacjax.data.options import Options, clock_for
 from pacjax.data.randomness import RUNS
 from pacjax.engines import driver
 from pacjax.engines.anneal import stages
 from pacjax.engines.contract import Plan, Run, Target
+from pacjax.engines.polytope import sampler, walls
 from pacjax.engines.polytope.direct import Polytope
 from pacjax.families.model.training.loop import Trainer
 from pacjax.families.process import learning
@@ -102,6 +104,42 @@ def test_every_engine_takes_a_budget(prior, options):
     options |= {"test": TEST, "effort": 0.1}
     timed, free = (pacjax.analyze(prior, X, Y, max_seconds=s, **options) for s in (1e4, None))
     assert timed.test_loss < timed.bound < 1.1 * free.bound
+
+
+@pytest.mark.parametrize(
+    ("prior", "owner"),
+    [(priors.linear(), walls.Cuts), (priors.rbf(2.0), sampler)],
+    ids=["direct", "twisted"],
+)
+def test_no_effort_outlasts_the_budget(prior, owner, spend, monkeypatch):
+    charging(monkeypatch, owner, "draw", lambda *_: spend(0.1))
+    result = pacjax.analyze(prior, X, Y, tolerance=0, effort=1e5, max_seconds=10)
+    assert 0 < result.seconds < 10
+
+
+def test_a_learned_process_takes_the_anchors_that_fit():
+    def anchors(seconds):
+        options = Options(prior_fraction=0.5, clock=clock_for(seconds))
+        return learning._num_anchors(4000, options)
+
+    assert 500 < anchors(10) < anchors(60) < anchors(None) == anchors(1e4) == 4000
+
+
+def test_the_deadline_reaches_work_that_has_no_progress_bar(spend, monkeypatch):
+    def endless(*_):
+        devices.map_here(lambda _: [spend(0.1) for _ in devices.spans(10**6, 1)], [0])
+
+    monkeypatch.setattr(learning, "learn", endless)
+    with pytest.raises(TimeoutError, match=r"Pass max_seconds=\d+ or more"):
+        pacjax.analyze(priors.rbf(2.0), X, Y, prior_fraction=0.5, max_seconds=10)
+    assert time.perf_counter() < 11.2
+
+
+def test_runs_that_a_budget_starved_ask_for_time_and_not_effort(spend, monkeypatch):
+    monkeypatch.setattr("pacjax.certificate.making.certify", lambda *_: spend(6))
+    with pytest.raises(TimeoutError, match=r"Pass max_seconds=\d+ or more.*retry") as caught:
+        pacjax.analyze(priors.linear(), X, Y, tolerance=0, effort=0.1, max_seconds=10)
+    assert "effort" not in str(caught.value) and time.perf_counter() == 12
 
 
 @pytest.mark.parametrize("bad", [0, -1, np.nan, "60"])

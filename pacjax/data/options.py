@@ -113,6 +113,11 @@ class Options:
         """
         return _LEARNING_SHARE * self.clock.whole.seconds / self.num_timed
 
+    @property
+    def run_effort(self) -> float:
+        """What sizes one run. A budget cannot stop the first, and fills its time with more."""
+        return min(self.effort, 1.0) if self.clock.is_set else self.effort
+
     def limit(self, num_rows: int) -> float | str:
         """The tolerance as a total training loss, unless it is a word."""
         if isinstance(self.tolerance, str):

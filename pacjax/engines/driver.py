@@ -135,7 +135,8 @@ def _frozen(pick: Pick, lineup: Lineup, problem: Problem, limit: Aim) -> Plan:
 
 
 def _answer(engine: Engine, goal: Goal) -> Candidate | None:
-    found = engine.pilot(goal)
+    with devices.deadline(engine.problem.options.clock.check):
+        found = engine.pilot(goal)
     forecast = devices.agree(found and found.forecast)
     return found._replace(forecast=forecast) if forecast and found else None
 

@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 # Work may run over by this share of its time before it is cut off.
 _GRACE = 0.1
+# Work that was not done in its time is advised to take this many times as long.
+_MARGIN = 3
 
 
 class OutOfTimeError(ValueError, TimeoutError):
@@ -45,6 +47,12 @@ class Clock:
         """That share of the time that is left."""
         return Clock(share * max(self.left, 0.0), budget=self.whole)
 
+    def less(self, seconds: float) -> "Clock":
+        """The same, but it ends that much sooner."""
+        if not self.is_set:
+            return self
+        return dataclasses.replace(self, seconds=self.seconds - seconds, budget=self.whole)
+
     def need(self, least: float, enough: float) -> None:
         """Give up now if the ``least`` seconds that remain to be spent do not fit."""
         if least > self.left + _GRACE * self.seconds:
@@ -52,7 +60,11 @@ class Clock:
 
     def check(self) -> None:
         if self.is_overdue:
-            raise self._too_short("was not ready in time, and may need {} s", 3 * self.used)
+            raise self._too_short("was not ready in time, and may need {} s", _MARGIN * self.used)
+
+    def fell_short(self) -> OutOfTimeError:
+        """For work that was hurried to fit, and then came to nothing."""
+        return self._too_short("was hurried too much, and may need {} s", _MARGIN * self.seconds)
 
     def _too_short(self, words: str, seconds: float) -> OutOfTimeError:
         whole = self.whole

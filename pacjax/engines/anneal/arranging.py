@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from pacjax import devices
 from pacjax.engines.anneal.blocks import Arrangement, Block
 from pacjax.engines.anneal.potential import Terrain
 from pacjax.engines.anneal.rotations import MOST_COMPLETE, Rotation, principal_axes
@@ -18,6 +19,8 @@ _MOST_GRADIENTS = 2048
 _NUM_CHECKED = 2
 # And how nearly so, in roundings.
 _SLACK = 64
+# The multiply-adds of an eigenvector, for each entry of its matrix.
+_PER_AXIS = 5
 
 _operands = Shared(Hypotheses.operands)
 
@@ -34,6 +37,15 @@ def large_matrices(hypotheses: Hypotheses) -> list[Matrix]:
             chosen.append(matrix)
             left -= matrix.size
     return chosen
+
+
+def folding_seconds(matrices: Sequence[Matrix], num_rows: int) -> float:
+    """A forecast of the time to find the axes of the first layers among these."""
+    work = 0.0
+    for matrix in matrices:
+        fewer, more = sorted((matrix.num_inputs, num_rows))
+        work += matrix.reads_rows * fewer**2 * (_PER_AXIS * fewer + 2 * more)
+    return work / devices.CORE.float64_rate
 
 
 def _fitted(gradients: np.ndarray) -> Rotation:

@@ -46,10 +46,12 @@ def seconds(problem: Problem) -> float:
         num_variables = model.num_noise
         num_classes = max(math.prod(model.score_shape), 2)
         cost = sizing.gradient_cost(model, num_rows, _likely_arrangement(model, num_rows))
+        folding = arranging.folding_seconds(arranging.large_matrices(model), num_rows)
     else:  # a process, as a linear model with a variable for each row
         num_variables = num_rows
         num_classes = 2
         cost = 2 * num_rows**2
+        folding = 0.0
     kl = _KL_FACTOR * math.log(num_classes) * num_rows**_KL_POWER
     capacity = _KL_PER_VARIABLE * num_variables
     searching = 1 + _SEARCHING * max(1 - capacity / kl, 0)
@@ -59,4 +61,4 @@ def seconds(problem: Problem) -> float:
     stage = size * moves.NUM_LEAPS * cost / device.rate + device.launch_seconds
     pilot = NUM_ISLANDS * num_legs * work.pilot_stages(work.NETWORK, stage)
     runs = spacing.paying_stages(num_legs**2 * _MEMORY / size, 1 / kl, stage)
-    return _SETTING_UP + searching * (pilot + max(runs, pilot)) * stage
+    return _SETTING_UP + folding + searching * (pilot + max(runs, pilot)) * stage

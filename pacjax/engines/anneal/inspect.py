@@ -112,7 +112,8 @@ def inspect(
     if clock.is_set:
         seconds = timed(lambda: look(z[:batch]))
         least = seconds * (count / devices.num_threads() + _FEWEST_LOOKS)
-        clock.need(least, seconds * _AMPLE_LOOKS)
+        folding = arranging.folding_seconds(matrices, num_rows)
+        clock.need(least + folding, seconds * _AMPLE_LOOKS + 2 * folding)
     seen = look(z)
     check_finite(int(seen.num_non_finite.sum()), seen.sizes.size, len(z))
     check_loss_range(float(seen.losses.min()), float(seen.losses.max()))

@@ -1,7 +1,6 @@
 """Fitting the pilot and the runs into a time budget."""
 
 import math
-import time
 
 import numpy as np
 
@@ -20,8 +19,8 @@ _TAIL = 2.0
 _PILOT_SHARE, _FEWEST_STAGES = 0.35, 3
 # For advice: the legs of a long path, and the stages for each that two pilots and the runs take.
 _MANY_LEGS, _AMPLE_STAGES = 50, 16
-# What follows the runs takes this share of the budget beside their evaluation, and these seconds.
-_SPARE_SHARE, _SPARE_SECONDS = 0.03, 0.5
+# What follows the runs takes this share of the budget beside their evaluation.
+_SPARE_SHARE = 0.03
 
 
 def pace(pilot: Pilot, most_stages: int, clock: Clock, tick: Tick) -> None:
@@ -44,12 +43,8 @@ def pace(pilot: Pilot, most_stages: int, clock: Clock, tick: Tick) -> None:
 def affordable_stages(problem: Problem, pilot: Pilot, work: Work, num_runs: int) -> float:
     """Of all runs together, once time is set aside to evaluate their draws."""
     clock, (classifiers, rows) = problem.options.clock, problem.model
-    draws = np.ones((work.num_draws, classifiers.hypotheses.num_noise), np.float32)
-    classifiers.evaluate(draws[:1], rows)  # so that it is compiled before the time is divided
-    began = time.perf_counter()
-    classifiers.evaluate(draws, rows)
     # Held-out rows are scored twice, and may be as many as half of the others.
-    reserve = 2 * num_runs * (time.perf_counter() - began) + _SPARE_SECONDS
+    reserve = 2 * classifiers.seconds_to_evaluate(num_runs * work.num_draws, rows)
     seconds = max(clock.left - reserve - _SPARE_SHARE * clock.seconds, 0.0)
     # The pilot timed one run alone. Those that share a device may each take as long.
     width = devices.runs_at_once() // devices.capacity().num_runs

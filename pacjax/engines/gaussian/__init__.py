@@ -37,6 +37,10 @@ _SAMPLED_SHARE = 0.1
 # Under a time budget: a scout's share of what is left; the time for the certificate, in designs;
 # and the share of the rest that the fit, and then the picking of draws, may take.
 _SCOUT_TIME, _CERTIFYING, _FIT_TIME = 0.1, 1.2, 0.8
+# An analysis takes at least this many times as long as scoring its draws.
+_AROUND_SCORING = 2
+# A budget is advised to be this many times the least that would do.
+_AMPLE = 3
 # A stream of the pilot's that no other engine draws on.
 _STREAM = 1 << 20
 
@@ -88,9 +92,9 @@ class GaussianEngine(Engine):
         # optax is slow to import
         from pacjax.engines.gaussian import model, process
         from pacjax.engines.gaussian.cavities import FittedCavities
-        from pacjax.engines.gaussian.design import Design
+        from pacjax.engines.gaussian.design import Design, setting_up_seconds
         from pacjax.engines.gaussian.fit import Fitter
-        from pacjax.engines.gaussian.picker import NUM_RUNS, Picker
+        from pacjax.engines.gaussian.picker import NUM_DRAWS, NUM_RUNS, Picker
 
         family, rows, options = self.problem.family, self.problem.rows, self.problem.options
         assert isinstance(family, ProcessFamily | ModelFamily)
@@ -109,20 +113,25 @@ class GaussianEngine(Engine):
         if isinstance(family, ProcessFamily):
             induction = process.Induction(family, order, rng, clock)
             space, linear = induction.linearise(scout, sampled * event.delta)
+            reserve = induction.scoring_seconds
         elif found := model.linearise(family, rows):
             space, linear = found
+            reserve = family.classifiers.seconds_to_evaluate(NUM_DRAWS, rows) if clock.is_set else 0
+            least = _AROUND_SCORING * reserve + setting_up_seconds(linear, len(rows.x))
+            clock.need(least, _AMPLE * least)
         else:
             return None
         design = Design(linear, rows, weights, order, loss, self.tick, final=True)
         release_memory()
         # The certificate passes over the rows as the design did.
-        spare = clock.left - _CERTIFYING * design.seconds
+        reserve += _CERTIFYING * design.seconds
+        spare = clock.left - reserve
         fitter = Fitter(design, event, -space.log_share, options.effort, Clock(_FIT_TIME * spare))
         num_rounds = max(math.ceil(_NUM_ROUNDS * options.effort**0.5), _SCOUT_ROUNDS)
         fit = fitter.fit(num_rounds, has_classes)
         cavities = FittedCavities.of(fitter, fit, self.problem)
         posterior, price = devices.agree((fit.posterior(), fit.price))
-        spare = clock.left - _CERTIFYING * design.seconds
+        spare = clock.left - reserve
         picker = Picker.of(space, design, posterior, price, options.effort, _FIT_TIME * spare)
         plan = Plan(
             Target("variational"),

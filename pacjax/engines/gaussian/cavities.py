@@ -6,6 +6,7 @@ of that row's expected loss give. Dividing the factor out leaves the row's cavit
 
 import dataclasses
 import math
+from collections.abc import Iterator
 
 import numpy as np
 from scipy import special
@@ -92,6 +93,26 @@ def _without_row(seen: Moments, precisions: np.ndarray, are_leads: bool) -> np.n
     return found
 
 
+def _blocks(seen: Moments) -> Iterator[slice]:
+    return spans(len(seen.means), max(_SCORES_AT_ONCE // seen.means.shape[1], 1))
+
+
+def _precisions(whole: Moments, price: float, problem: Problem) -> tuple[np.ndarray, np.ndarray]:
+    """What each row's leads add to the leading directions' precision, and to the others'."""
+    weights = problem.group_weights
+    found = np.empty_like(whole.means), np.empty_like(whole.means)
+    for block in _blocks(whole):
+        seen = Moments(*(array[block] for array in whole))
+        bends = _softened(seen, price * weights[block])
+        top = _behind(bends, seen.tail_variances)
+        tail = _behind(bends, seen.tail_variances + _without_row(seen, top, are_leads=True))
+        # Copies bend the Gaussian as one row would, so each gets its part of that.
+        parts = (problem.weights[block] / weights[block])[:, None]
+        found[0][block] = parts * top
+        found[1][block] = parts * tail
+    return found
+
+
 @dataclasses.dataclass(frozen=True)
 class FittedCavities:
     """A few numbers for each row, which outlive the design and its memory."""
@@ -113,12 +134,7 @@ class FittedCavities:
         seen = fitter.moments(fit)
         softened = seen
         if design.loss is None:
-            bends = _softened(seen, price * problem.group_weights)
-            top = _behind(bends, seen.tail_variances)
-            tail = _behind(bends, seen.tail_variances + _without_row(seen, top, are_leads=True))
-            # Copies bend the Gaussian as one row would, so each gets its part of that.
-            parts = (problem.weights / problem.group_weights)[:, None]
-            softened = fitter.moments(fit, (parts * top, parts * tail))
+            softened = fitter.with_precisions(seen, *_precisions(seen, price, problem))
         return cls(seen, softened, problem.rows, design.loss, price, problem.group_weights)
 
     def _of_rows(self, part: slice) -> tuple[np.ndarray, np.ndarray]:
@@ -141,7 +157,6 @@ class FittedCavities:
 
     def __call__(self, price: float) -> LeftOut:
         """``price`` is what a unit of loss costs in the bound. The fit may have used less."""
-        size = max(_SCORES_AT_ONCE // self.seen.means.shape[1], 1)
-        losses, train_losses = np.hstack([self._of_rows(p) for p in spans(len(self.weights), size)])
+        losses, train_losses = np.hstack([self._of_rows(part) for part in _blocks(self.seen)])
         # The nats are the integral of the loss as its price rises from 0, by the trapezoid rule.
         return LeftOut(losses, price * self.weights * (losses + train_losses) / 2)

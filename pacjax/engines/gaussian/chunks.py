@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from scipy import special
 
-from pacjax.engines.gaussian.readings import readings_of
+from pacjax.engines.gaussian.readings import readings_of, summed_variances
 from pacjax.families.losses import Loss
 
 # A lead counts as no less and no more than these many deviations, which keeps products normal.
@@ -48,6 +48,13 @@ class Chunk(NamedTuple):
     """For a user's loss: the true class as indicators."""
     flips: Any = None
     """For a user's loss: a random sign for each score."""
+    classes: Any = None
+    """(rows, 1), in place of ``label`` if the classes are too many to get chunks of their own."""
+
+    @property
+    def row_labels(self) -> Any:
+        """Either of those, to broadcast against (rows, 1); None if readings are columns."""
+        return self.classes if self.label is None else self.label[..., None, None]
 
 
 class Nodes(NamedTuple):
@@ -81,8 +88,7 @@ def means_of(chunks: Chunk, weights: Array) -> Array:
     loadings = chunks.loadings
     # As one product, since a stack of small ones would be several times slower.
     scores = loadings.reshape(-1, loadings.shape[-1]) @ weights.astype(loadings.dtype).T
-    labels = None if chunks.label is None else chunks.label[..., None, None]
-    readings = readings_of(scores.reshape(*loadings.shape[:-1], -1), labels)
+    readings = readings_of(scores.reshape(*loadings.shape[:-1], -1), chunks.row_labels)
     return chunks.offsets + readings.reshape(chunks.offsets.shape)
 
 
@@ -146,6 +152,12 @@ def variances_of(chunk: Chunk, top: Array, tail: Array) -> Array:
     return chunk.residuals + variances.reshape(chunk.offsets.shape)
 
 
+def diagonal_variances(chunk: Chunk, variances: Array, power: int = 2) -> Array:
+    """What weights with these ``variances``, (columns, directions), add to the readings'."""
+    by_column = chunk.loadings**power @ variances.astype(chunk.loadings.dtype).T
+    return summed_variances(by_column, chunk.row_labels).reshape(chunk.offsets.shape)
+
+
 def _read(chunk: Chunk, scores: Array, loss: Loss) -> Array:
     return loss(scores[..., 0] if scores.shape[2] == 1 else scores, chunk.y)
 
@@ -162,7 +174,7 @@ def totals_of(chunk: Chunk, draws: Array, loss: Loss | None) -> Array:
     """About the total loss of each of ``draws``, of shape (draws, columns, directions)."""
     scores = draws.reshape(-1, draws.shape[2]) @ chunk.loadings.T
     scores = scores.reshape(*draws.shape[:2], -1).swapaxes(1, 2)
-    means = chunk.offsets + readings_of(scores, chunk.label).reshape(-1, *chunk.offsets.shape)
+    means = chunk.offsets + readings_of(scores, chunk.row_labels).reshape(-1, *chunk.offsets.shape)
     if loss is None:
         return _errors(means, chunk.residuals) @ chunk.real
     return _read(chunk, means + chunk.flips * jnp.sqrt(chunk.residuals), loss) @ chunk.real

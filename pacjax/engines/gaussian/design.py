@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy import linalg
 
 from pacjax import devices
+from pacjax.data import limits
 from pacjax.data.arrays import Rows, padded
 from pacjax.engines.gaussian import steps
 from pacjax.engines.gaussian.chunks import Chunk, Spread
@@ -36,6 +38,12 @@ _FEW_READINGS = 2048
 _MOST_DIRECTIONS = 4096
 # And the most values in all.
 _MOST_VALUES = 1 << 29
+# To sort more directions than this would take longer than the fit.
+_MOST_SORTED = 2048
+# This many are then sorted, which is all that can share a full covariance.
+_NUM_LEADING = 1280
+# The multiply-adds that finding a direction takes, for each entry of all the others.
+_PER_DIRECTION = 4
 # The rows that choose the directions, and the values that they may hold.
 _SAMPLE_ROWS = 6144
 _SAMPLE_VALUES = 1 << 26
@@ -43,6 +51,11 @@ _SAMPLE_VALUES = 1 << 26
 _LEAST_VARIANCE = 1e-14
 # In bytes, of an array that JAX on a CPU can use where it lies.
 _ALIGNMENT = 64
+# With more columns the covariance is diagonal. One across them would grow as their square.
+_MOST_COUPLED = 200
+# The floats that a fit holds for each reading; and the bytes for each weight, draws included.
+_HELD_PER_READING = 30
+_BYTES_PER_WEIGHT = 900
 DRAWS_AT_ONCE = 24
 
 
@@ -91,6 +104,24 @@ def _principal_axes(gram: np.ndarray) -> np.ndarray:
     return np.asarray(_eigenvectors(framed))[:size, ::-1][:, :size]
 
 
+def _spanning_axes(sample: np.ndarray, most: int) -> np.ndarray:
+    """At most that many orthonormal columns in the span of these rows, the principal axes first.
+
+    Past `_MOST_SORTED` rows only the leading ones are found, by a step of subspace iteration.
+    """
+    if len(sample) <= _MOST_SORTED:
+        return np.linalg.svd(sample.T, full_matrices=False)[0]
+    rows = (sample / (np.abs(sample).max() or 1.0)).astype(np.float32)
+    start = np.random.default_rng(0).standard_normal((len(rows), _NUM_LEADING), np.float32)
+    basis = linalg.qr(rows.T @ start, mode="economic")[0]
+    basis = linalg.qr(rows.T @ (rows @ basis), mode="economic")[0]
+    seen = (rows @ basis).astype(np.float64)
+    leading = basis @ _principal_axes(seen.T @ seen)
+    # The draws are weighted as if the columns were orthonormal, so this must be in float64.
+    spanning = np.hstack([leading, sample.T])[:, : min(*sample.shape, most)]
+    return linalg.qr(spanning, mode="economic", overwrite_a=True)[0]
+
+
 def _directions(linear: Linear, numbers: np.ndarray) -> tuple[np.ndarray, float]:
     """Orthonormal columns, most used first, in which a diagonal covariance is nearly enough.
 
@@ -102,9 +133,10 @@ def _directions(linear: Linear, numbers: np.ndarray) -> tuple[np.ndarray, float]
     most = min(_MOST_DIRECTIONS, max(_MOST_VALUES // (per_row * num_rows), _WIDTH_STEP))
     most = most if linear.whitener is None else linear.size
     is_spanned = size == num_rows and size * per_row < linear.size
-    if linear.size > _MOST_DIRECTIONS or is_spanned:
+    is_wide = linear.size > _MOST_SORTED and linear.whitener is None
+    if is_wide or is_spanned:
         sample = _whitened(linear, numbers[:size][:_MOST_DIRECTIONS]).to_host()
-        directions = np.linalg.svd(sample[:_MOST_DIRECTIONS].T, full_matrices=False)[0]
+        directions = _spanning_axes(sample[:_MOST_DIRECTIONS], most)
         mean_square = np.vdot(sample, sample) / len(sample)
     else:
         gram = np.zeros((linear.size, linear.size))
@@ -116,6 +148,13 @@ def _directions(linear: Linear, numbers: np.ndarray) -> tuple[np.ndarray, float]
         directions = _principal_axes(gram)
         mean_square = np.trace(gram) / (size * per_row)
     return np.ascontiguousarray(directions[:, :most]), math.sqrt(mean_square) or 1.0
+
+
+def setting_up_seconds(linear: Linear, num_rows: int) -> float:
+    """A forecast of the time to find the directions and to turn the rows onto them."""
+    num_rows *= linear.per_row
+    width = min(linear.size, num_rows, _MOST_DIRECTIONS)
+    return linear.size * width * (_PER_DIRECTION * width + num_rows) / devices.CORE.float64_rate
 
 
 def _whitened(linear: Linear, numbers: np.ndarray) -> Tiles:
@@ -158,20 +197,25 @@ class Design:
         self.num_rows = len(numbers)
         self.total_weight = max(round(weights[numbers].sum()), 1)
         self.dtype = devices.working_dtype()
-        found = _directions(linear, numbers)
-        self.directions, scale = devices.agree(found) if final else found
+        self.is_diagonal = linear.num_columns > _MOST_COUPLED
         num_scores = linear.num_columns * linear.per_row
         self.num_readings = len(numbers) * (num_scores if loss else max(num_scores - 1, 1))
         """In all rows."""
+        self._check_memory(linear)
+        found = _directions(linear, numbers)
+        self.directions, scale = devices.agree(found) if final else found
         self.shape = linear.num_columns, _width_for(self.directions.shape[1], self.num_readings)
         # The error ignores the scores' scale, so they are brought to one that float32 suits.
         self.scale = 1.0 if loss is None else scale
         self._unit = scale / self.scale
 
         release_memory()
-        labels = self._lay_out(linear, rows.index, numbers)
-        stack = self._readings(linear, rows.index, labels is not None)
+        has_labels = loss is None and linear.num_columns > 1
+        labels = self._lay_out(linear, rows.index, numbers, has_labels and not self.is_diagonal)
+        stack = self._readings(linear, rows.index, has_labels)
         taken = np.maximum(self.places, 0)
+        if has_labels and self.is_diagonal:
+            stack = stack._replace(classes=rows.index[taken][..., None].astype(np.int32))
         stack = stack._replace(real=np.where(self.places < 0, 0, weights[taken]).astype(self.dtype))
         if loss is not None:
             flips = np.random.default_rng(0).choice([-1, 1], stack.offsets.shape)
@@ -185,10 +229,19 @@ class Design:
         self.seconds = time.perf_counter() - began
         """Only a time budget may read this."""
 
-    def _lay_out(self, linear: Linear, index: np.ndarray, numbers: np.ndarray) -> np.ndarray | None:
-        """Set `places`. Gives each chunk's class, if its readings are differences of columns."""
+    def _check_memory(self, linear: Linear) -> None:
+        width = min(linear.size, _MOST_DIRECTIONS)
+        num_loadings = min(self.num_rows * linear.per_row * width, _MOST_VALUES)
+        num_bytes = self.dtype.itemsize * (num_loadings + _HELD_PER_READING * self.num_readings)
+        num_bytes += _BYTES_PER_WEIGHT * linear.num_columns * linear.size
+        work = f"Fitting {linear.num_columns * linear.per_row:,} scores to {self.num_rows:,} rows"
+        limits.check_memory(num_bytes, work, "Use fewer rows, classes or columns.")
+
+    def _lay_out(
+        self, linear: Linear, index: np.ndarray, numbers: np.ndarray, has_labels: bool
+    ) -> np.ndarray | None:
+        """Set `places`. With ``has_labels`` each chunk has rows of one class, which it gives."""
         groups = [numbers]
-        has_labels = self.loss is None and linear.num_columns > 1
         if has_labels:
             groups = [numbers[index[numbers] == k] for k in range(linear.num_columns)]
         room = _CHUNK_TILES * devices.capacity().tile / (self.shape[1] * linear.per_row)
@@ -245,7 +298,8 @@ class Design:
 
     def by_row(self, values: Any) -> np.ndarray:
         """An array over the stack's readings, on the host and in the order of the rows' numbers."""
-        return np.asarray(values)[self.places >= 0][np.argsort(self.numbers)]
+        places = np.flatnonzero(self.places >= 0)[np.argsort(self.numbers)]
+        return np.asarray(values).reshape(self.places.size, -1)[places]
 
     def by_chunk(self, values: np.ndarray) -> np.ndarray:
         """The inverse of `by_row`, if the design holds all certified rows."""

@@ -32,6 +32,10 @@ _MOST_RUNGS = 12
 _KL_GROWTH = 1.25
 # plus this many nats.
 _KL_SLACK = 10.0
+# A mean is drowned in noise if its draws err on this share of the rows more than it does.
+_DROWNED = 0.5
+# It is then tried at these multiples.
+_LENGTHENINGS = (1.4, 2.0, 2.8, 4.0)
 # At zero weights every row bends the log loss; near the fit, about this share of them do.
 _BENDING_SHARE = 0.1
 # The share of its way that the curvature goes in a round.
@@ -100,6 +104,8 @@ class Moments(NamedTuple):
 
 def _num_top(design: Design, thoroughness: float) -> int:
     """The leading directions of each column."""
+    if design.is_diagonal:
+        return 0
     num_columns, width = design.shape
     affordable = math.sqrt(thoroughness * _TOP_WORK / design.num_readings)
     wanted = max(design.num_rows / _ROWS_PER_TOP, _TOP_PER_COLUMN * num_columns)
@@ -202,12 +208,26 @@ class Fitter:
         for rung in self._rounds(_MOST_RUNGS, self._clock.part(_START_SHARE)):
             added = _SHARPER if rung else _BENDING_SHARE
             fit = self._round(fit, 0.0, added, _SHARPER**-0.5, 1.0, sharpness)
+            if rung == 0:
+                self._lengthen(fit)
             if fit.bound < least_bound:
                 least_bound = fit.bound
                 its_kl = fit.kl
             elif fit.kl > _KL_GROWTH * its_kl + _KL_SLACK:
                 break
             sharpness *= _SHARPER
+
+    def _lengthen(self, fit: Fitted) -> None:
+        """Try longer means, if this one is right on rows where its draws nearly all err.
+
+        With many classes that is usual. The error is then flat, so no later round would move it.
+        """
+        totals = fit.seen.totals
+        if totals.loss - totals.errors_at_mean < _DROWNED * self.design.total_weight:
+            return
+        for factor in _LENGTHENINGS:
+            longer = self._assess(steps.scaled(fit.mean, factor, self._dtype), fit.shape, 0.0)
+            self.best = min(self.best, longer, key=lambda one: one.bound)
 
     def fit(self, num_rounds: int, has_classes: bool) -> Fitted:
         """The best after at most that many rounds on the bound itself."""
@@ -236,28 +256,33 @@ class Fitter:
         weighted = each.sum(axis=2, dtype=np.float64) * np.asarray(self.design.stack.real)
         return weighted[self.design.places >= 0]
 
-    def moments(
-        self, fit: Fitted, precisions: tuple[np.ndarray, np.ndarray] | None = None
-    ) -> Moments:
-        """Under the fit, whose design must hold all certified rows.
-
-        With ``precisions`` the variances are instead those if each row's readings added that much
-        to the prior's precision: the first in the leading directions, the second in the others.
-        """
+    def _variances(self, shape: Shape, residuals: np.ndarray) -> dict[str, np.ndarray]:
+        """The fields of `Moments` that depend on the covariance."""
         design = self.design
-        shape = fit.shape
         with self._precision():
-            if precisions is not None:
-                added = self._curvature(*map(design.by_chunk, precisions))
-                shape = self._shape(self._flat, 0.0, added, 1.0)
             shared, prior = map(design.by_row, steps.tail_parts(design.stack, shape.root.tail))
+        top = np.maximum(design.by_row(shape.variances) - residuals - shared, 0)
+        return {"top_variances": top, "tail_variances": shared, "prior_variances": prior}
+
+    def moments(self, fit: Fitted) -> Moments:
+        """Under the fit, whose design must hold all certified rows."""
+        design = self.design
         residuals = design.by_row(design.stack.residuals)
         return Moments(
             means=design.by_row(fit.seen.means),
-            top_variances=np.maximum(design.by_row(shape.variances) - residuals - shared, 0),
-            tail_variances=shared,
             residuals=residuals,
-            prior_variances=prior,
             slopes=design.by_row(fit.seen.slopes),
             curvatures=design.by_row(fit.seen.curvatures),
+            **self._variances(fit.shape, residuals),
         )
+
+    def with_precisions(self, seen: Moments, top: np.ndarray, tail: np.ndarray) -> Moments:
+        """With the variances that there would be if each reading added that much precision.
+
+        ``top`` is what it adds to the prior's in the leading directions, and ``tail`` elsewhere.
+        """
+        with self._precision():
+            added = self._curvature(self.design.by_chunk(top), self.design.by_chunk(tail))
+            shape = self._shape(self._flat, 0.0, added, 1.0)
+        changed = self._variances(shape, seen.residuals)
+        return seen._replace(**changed | {"prior_variances": seen.prior_variances})

@@ -37,23 +37,36 @@ def jacobians(hypotheses: Hypotheses, x: Array, picks: Array) -> tuple[Array, Ar
 
 
 @Shared
-def _blended(hypotheses: Hypotheses, x: Array, shares: Array) -> Array:
-    """(scores, noise): the loadings of a blend of rows."""
-    return jax.jacrev(lambda z: shares @ hypotheses.scores(z[None], x)[0])(0 * hypotheses.centre)
+def _blended(hypotheses: Hypotheses, x: Array, shares: Array, mixes: Array) -> Array:
+    """(mixes, noise): the loadings of a blend of rows, on each mix of the scores."""
+    _, back = jax.vjp(lambda z: shares @ hypotheses.scores(z[None], x)[0], 0 * hypotheses.centre)
+    return jax.lax.map(back, mixes)[0]
 
 
 def _columns(hypotheses: Hypotheses, x: np.ndarray) -> np.ndarray | None:
     """Each score's own coordinates, if all scores load on theirs alike, as in `priors.linear`."""
-    rng, total = np.random.default_rng(0), np.zeros(())
+    (num_scores,) = hypotheses.score_shape
+    # A mix takes the scores whose numbers have a certain bit set, or those that have it clear. So a
+    # few show which score a coordinate moves, where one for each would grow as their square.
+    places = 1 << np.arange((num_scores - 1).bit_length())
+    has_bit = (np.arange(num_scores) & places[:, None]) > 0
+    mixes = np.vstack([has_bit, ~has_bit]).astype(hypotheses.dtype)
+    rng = np.random.default_rng(0)
+    total = np.zeros((len(mixes), hypotheses.num_noise), hypotheses.dtype)
     for part in devices.spans(len(x), _MOST_ROWS):
         shares = rng.normal(size=_MOST_ROWS).astype(hypotheses.dtype)
-        total = total + np.asarray(_blended(hypotheses, padded(x[part], _MOST_ROWS), shares))
-    used = total != 0
-    if used.sum(axis=0).max() != 1 or np.ptp(used.sum(axis=1)):
+        total += np.asarray(_blended(hypotheses, padded(x[part], _MOST_ROWS), shares, mixes))
+    with_bit, without_bit = np.split(total != 0, 2)
+    used = np.flatnonzero(total.any(axis=0))
+    if not len(used) or (with_bit == without_bit)[:, used].any():
         return None
-    values = total[used].reshape(len(total), -1)
+    owners = places @ with_bit[:, used]
+    if np.ptp(np.bincount(owners, minlength=num_scores)) or owners.max() >= num_scores:
+        return None
+    columns = used[np.argsort(owners, kind="stable")].reshape(num_scores, -1)
+    values = (total[0] + total[len(places)])[columns]
     alike = np.allclose(values, values[0], 1e-3, 1e-5 * np.abs(values).max())
-    return np.nonzero(used)[1].reshape(values.shape) if alike else None
+    return columns if alike else None
 
 
 def linearise(family: ModelFamily, rows: Rows) -> tuple[Space, Linear] | None:

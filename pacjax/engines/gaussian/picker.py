@@ -12,7 +12,10 @@ from pacjax.engines.gaussian.posterior import Posterior
 from pacjax.families.base import Family
 from pacjax.progress.clock import timed
 
-NUM_RUNS, _NUM_KEPT = 4, 12
+NUM_RUNS = 4
+_NUM_KEPT = 12
+NUM_DRAWS = NUM_RUNS * _NUM_KEPT
+"""That are certified."""
 # At effort 1: the multiply-adds that all runs may spend on picking draws, and a run's most draws.
 _PICKING_WORK, _MOST_DRAWS = 1e11, 960
 

@@ -16,6 +16,8 @@ class Root(NamedTuple):
     def stretch(self, noise: Any) -> Any:
         """The root times noise of shape (..., columns, directions)."""
         num_top = len(self.top) // len(self.tail)
+        if num_top == 0:
+            return noise * self.tail
         head = noise[..., :num_top]
         head = (head.reshape(-1, len(self.top)) @ self.top.T).reshape(head.shape)
         parts = [head, noise[..., num_top:] * self.tail]

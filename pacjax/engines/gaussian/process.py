@@ -4,6 +4,7 @@ Rough fits, the scouts, choose both. A member pays its weight in the mixture, an
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -13,13 +14,14 @@ import numpy as np
 from pacjax import devices
 from pacjax.data.sparse import SparseRows, are_equal
 from pacjax.engines.gaussian.design import Linear, Loadings
-from pacjax.engines.gaussian.picker import Space
+from pacjax.engines.gaussian.picker import NUM_DRAWS, Space
 from pacjax.engines.gaussian.selection import ranking
 from pacjax.engines.gaussian.sparse_points import sparse_points
 from pacjax.families.process.family import ProcessFamily
 from pacjax.families.process.induced import Inducing
 from pacjax.families.process.induced_family import InducedFamily
 from pacjax.families.process.moments import Process
+from pacjax.families.process.scores import class_shares
 from pacjax.priors.kernels import Dot, Kernel
 from pacjax.progress.clock import Clock, timed
 
@@ -38,6 +40,12 @@ _LEAST_PULL = 0.05
 _SCOUTING_SHARE, _POINTS_SHARE, _MOST_GROWTH = 0.25, 0.4, 2
 # That work, in passes over all rows and in products of the points' covariance; and the rows timed.
 _NUM_PASSES, _CUBES, _TIMED_ROWS = 2.5, 10, 512
+# The scores whose chances are timed.
+_TIMED_SCORES = 1 << 16
+# A budget is too short if the passes over the rows would take more than this share of it.
+_MOST_FIXED_SHARE = 0.6
+# A scout may have to compile for this long. With less time, the points are drawn at random.
+_SCOUT_SECONDS = 3.0
 _MIXTURE = "The prior is a mixture. Its member with {} was fitted, which adds {:.1f} to KL."
 
 
@@ -70,6 +78,17 @@ class Induction:
     """The certified rows, shuffled."""
     rng: np.random.Generator
     clock: Clock
+
+    @functools.cached_property
+    def scoring_seconds(self) -> float:
+        """Under a time budget: what the certificate takes beside its pass over the kernel."""
+        if not self.clock.is_set:
+            return 0.0
+        num_scores = self.family.num_scores
+        num_rows = max(_TIMED_SCORES // (NUM_DRAWS * num_scores), 1)
+        means = np.random.default_rng(0).normal(size=(NUM_DRAWS, num_rows, num_scores))
+        seconds = timed(lambda: class_shares(means, np.ones(num_rows)))
+        return seconds * len(self.order) / num_rows
 
     def _process(self, kernel: Kernel) -> Process:
         return Process(dataclasses.replace(self.family.prior, kernel=kernel), self.family.rows.x)
@@ -160,7 +179,8 @@ class Induction:
             passes = m * (per_row + size * per_pair + size**2 * per_product)
             return _NUM_PASSES * passes / devices.num_threads() + _CUBES * size**3 * per_product
 
-        self.clock.need(seconds(_SCOUT_POINTS), seconds(_SCOUT_POINTS) / _POINTS_SHARE)
+        least = seconds(_SCOUT_POINTS) + self.scoring_seconds
+        self.clock.need(least / _MOST_FIXED_SHARE, least / _POINTS_SHARE)
         sizes = range(_SCOUT_POINTS, math.ceil(most) + _SCOUT_POINTS, _SCOUT_POINTS)
         allowed = _POINTS_SHARE * self.clock.left
         return max((size for size in sizes if seconds(size) <= allowed), default=_SCOUT_POINTS)
@@ -178,7 +198,8 @@ class Induction:
         numbers = self.order[:size]
         # The rows of a sparse matrix have little in common, so some of them say little of the rest.
         needs_directions = isinstance(family.prior.kernel, Dot) and m > size
-        if not needs_directions and (len(members) > 1 or m > size):
+        has_time = _SCOUTING_SHARE * self.clock.left > _SCOUT_SECONDS
+        if not needs_directions and (len(members) > 1 or (m > size and has_time)):
             place, numbers = devices.agree(self._scouted(ladders, scout, size))
         kernel, log_share = members[place]
         process = self._process(kernel)

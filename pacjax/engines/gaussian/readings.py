@@ -30,13 +30,26 @@ def as_leads(values: np.ndarray, index: np.ndarray) -> np.ndarray:
     return values[rows, index[:, None]] - values[rows, other_classes(index, values.shape[1])]
 
 
+def _own_and_others(values: Array, labels: Array) -> tuple[Array, Array]:
+    columns = jnp.arange(values.shape[-1])
+    own = jnp.where(columns == labels, values, 0).sum(axis=-1, keepdims=True)
+    return own, jnp.where(columns[:-1] < labels, values[..., :-1], values[..., 1:])
+
+
 def readings_of(scores: Array, labels: Array | None) -> Array:
     """From (..., columns), with ``labels`` that broadcast against (..., 1)."""
     if labels is None:
         return scores
-    columns = jnp.arange(scores.shape[-1])
-    own = jnp.where(columns == labels, scores, 0).sum(axis=-1, keepdims=True)
-    return own - jnp.where(columns[:-1] < labels, scores[..., :-1], scores[..., 1:])
+    own, others = _own_and_others(scores, labels)
+    return own - others
+
+
+def summed_variances(of_columns: Array, labels: Array | None) -> Array:
+    """The variances of `readings_of`, if the columns are independent."""
+    if labels is None:
+        return of_columns
+    own, others = _own_and_others(of_columns, labels)
+    return own + others
 
 
 def _others(label: Array, num_columns: int) -> Array:

@@ -49,6 +49,9 @@ def _root_of(curvature: Curvature) -> tuple[Root, Array]:
     size = curvature.top.shape[0] * curvature.top.shape[1]
     top = curvature.top.reshape(size, size)
     unit = jnp.eye(size, dtype=top.dtype)
+    tail = jax.lax.rsqrt(1 + jnp.maximum(curvature.tail, 0))
+    if size == 0:
+        return Root(unit, tail), jnp.log(tail).sum()
 
     def by_cholesky() -> tuple[Array, Array]:
         lower = jax.lax.linalg.cholesky(top + unit, symmetrize_input=False)
@@ -62,7 +65,6 @@ def _root_of(curvature: Curvature) -> tuple[Root, Array]:
 
     trial = jax.lax.linalg.cholesky(top + _MOST_LOST * unit, symmetrize_input=False)
     root, lengths = jax.lax.cond(jnp.isfinite(trial[-1, -1]), by_cholesky, by_eigenvalues)
-    tail = jax.lax.rsqrt(1 + jnp.maximum(curvature.tail, 0))
     return Root(root, tail), jnp.log(lengths).sum() + jnp.log(tail).sum()
 
 
@@ -76,6 +78,8 @@ def reshape(stack: Chunk, old: Curvature, new: Curvature, shares: Array) -> Shap
     covariance = Curvature((root.top @ root.top.T).reshape(old.top.shape), root.tail**2)
 
     def of_chunk(chunk: Chunk) -> Array:
+        if covariance.top.size == 0:
+            return chunk.residuals + chunks.diagonal_variances(chunk, covariance.tail)
         parts = readings.covariances(covariance, chunk.label)
         return chunks.variances_of(chunk, *(part.astype(chunk.loadings.dtype) for part in parts))
 
@@ -205,11 +209,24 @@ def survey(stack: Chunk, mean: Array, kl: Array, spread: Spread, sharpness: floa
     return Assessed(totals, means, slopes, 2 * by_variance, bends)
 
 
+def _diagonal_curvature(stack: Chunk, bends: Array, like: Array) -> Array:
+    """It is the transpose of the map from the weights' variances to the readings'."""
+
+    def add(total: Array, given: tuple[Chunk, Array]) -> tuple[Array, None]:
+        chunk, own = given
+        _, transposed = jax.vjp(functools.partial(chunks.diagonal_variances, chunk), like)
+        return total + transposed(own)[0], None
+
+    return jax.lax.scan(add, jnp.zeros_like(like), (stack, bends))[0]
+
+
 @jax.jit
 def curvature(stack: Chunk, of_top: Array, of_tail: Array, like: Curvature) -> Curvature:
     """From each reading's own, as it counts in the leading directions and in the others."""
     num_columns, top = like.top.shape[:2]
     has_labels = stack.label is not None
+    if top == 0:
+        return like._replace(tail=_diagonal_curvature(stack, of_tail, like.tail))
 
     def add(tally: Tally, given: tuple[Chunk, Array, Array]) -> tuple[Tally, None]:
         return tally.plus(*chunks.curvature_of(*given, top), given[0].label), None
@@ -227,12 +244,17 @@ def tail_parts(stack: Chunk, tail: Array) -> tuple[Array, Array]:
 
     def of_chunk(chunk: Chunk) -> tuple[Array, Array]:
         head, rest = jnp.split(chunk.loadings**2, [chunk.loadings.shape[1] - tail.shape[1]], axis=1)
-        own = readings.tail_variances(tail**2, chunk.label).astype(rest.dtype)
         # A row that loads on few of the other directions narrows them as it does the leading ones.
-        concentrated = jnp.sqrt(rest**2 @ own.T**2)
-        shared = jnp.maximum(rest @ own.T - concentrated, 0).reshape(chunk.offsets.shape)
+        if chunk.classes is None:
+            own = readings.tail_variances(tail**2, chunk.label).astype(rest.dtype)
+            whole = rest @ own.T
+            concentrated = jnp.sqrt(rest**2 @ own.T**2)
+        else:  # as if a lead's two columns had equal variances
+            whole = chunks.diagonal_variances(chunk, tail**2)
+            concentrated = jnp.sqrt(2 * chunks.diagonal_variances(chunk, tail**4, power=4))
+        shared = jnp.maximum(whole - concentrated, 0).reshape(chunk.offsets.shape)
         prior = (head.sum(axis=1) + jnp.linalg.norm(rest, axis=1)).reshape(len(shared), -1)
-        num_columns = 1 if chunk.label is None else 2
+        num_columns = 1 if chunk.row_labels is None else 2
         return shared, jnp.broadcast_to(num_columns * prior, shared.shape)
 
     return jax.lax.map(of_chunk, stack)

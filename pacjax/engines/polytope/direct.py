@@ -39,6 +39,8 @@ from pacjax.tracing.compiled import Shared
 # Runs cost nothing to start, and many of them steady the standard error.
 _NUM_RUNS = 16
 _NUM_KEPT = 64
+# A run holds all its draws. More effort than for this many values goes into more runs.
+_MAX_HELD = 1 << 25
 # Shares of the sites' precision to try, widest first. Past the last but one, risk outweighs gain.
 _SHARES = (0.01, 0.1, 0.4, 0.8)
 # Effective draws in one batch: the fewest that beat annealing, and so many that a narrower
@@ -93,8 +95,11 @@ class Direct(Engine):
             if (found := devices.agree(self.find(goal))) is None:
                 return None
         polytope, forecast, walls, sites = found
-        num_steps = math.ceil(polytope.num_draws / BATCH)
-        plan = Plan(Target.within(0), polytope.run, _NUM_RUNS, num_steps, notes=(_NOTE,))
+        size = min(polytope.num_draws, max(_MAX_HELD // len(polytope.basis), BATCH))
+        num_runs = round(_NUM_RUNS * polytope.num_draws / size)
+        polytope = polytope._replace(num_draws=size)
+        num_steps = math.ceil(size / BATCH)
+        plan = Plan(Target.within(0), polytope.run, num_runs, num_steps, notes=(_NOTE,))
         plan = plan._replace(left_out=functools.partial(_left_out, self.problem, walls, sites))
         return Candidate(forecast, lambda: plan)
 
@@ -115,7 +120,7 @@ class Direct(Engine):
         if (sites := walls.fit()) is None or (found := _choose_width(walls, sites, rng)) is None:
             return None
         ess, log_mass, cuts = found
-        wanted = options.effort * _WANTED_ESS * min(1, ess / BATCH / _DEAR) ** 0.5
+        wanted = options.run_effort * _WANTED_ESS * min(1, ess / BATCH / _DEAR) ** 0.5
         num_draws = math.ceil(max(wanted, _LEAST_ESS) * BATCH / ess)
         soft = self._glimpse(walls, lengths, sites) if goal.patience < math.inf else Glimpse()
         forecast = Forecast(self.events.hard_bound(-log_mass), soft)

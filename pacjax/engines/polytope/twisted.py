@@ -173,7 +173,7 @@ class Twisted(Engine):
     def _freeze(self, trial: Trial | None) -> Plan:
         assert trial is not None, "a goal that was missed is never frozen"
         prepared = self._trials.prepared(trial.recipe)
-        effort = self.problem.options.effort
+        effort = self.problem.options.run_effort
         groups, num_runs = _size_up(len(trial.recipe.order), trial.variance, effort)
 
         def one_run(key: Key, tick: Tick) -> Run:

@@ -11,7 +11,7 @@ from pacjax.engines.variational.grid import make_grid
 from pacjax.families.model.family import ModelFamily
 from pacjax.families.model.training.survey import training_seconds
 
-_NUM_RUNS, _NUM_DRAWS = 4, 12
+_NUM_RUNS = 4
 # Seconds to import optax and compile the steps.
 _SETTING_UP = 4.0
 _NO_GAIN = "Training did not lower the prior's own bound, so the draws are the prior's."
@@ -35,7 +35,8 @@ class Variational(Engine):
 
         The bound counts only the certified rows, and KL spent on others would loosen it.
         """
-        from pacjax.engines.variational.fit import NUM_FOLDS, train  # optax is slow to import
+        # optax is slow to import
+        from pacjax.engines.variational.fit import NUM_DRAWS, NUM_FOLDS, train
 
         family, options = self.problem.family, self.problem.options
         assert isinstance(family, ModelFamily)
@@ -50,7 +51,7 @@ class Variational(Engine):
         chosen = family.with_hypotheses(grid.member(scales))
         plan = Plan(
             Target("variational"),
-            lambda key, _: gaussian.draw(_NUM_DRAWS, np.random.default_rng(key)),
+            lambda key, _: gaussian.draw(NUM_DRAWS // _NUM_RUNS, np.random.default_rng(key)),
             _NUM_RUNS,
             family=chosen,
             num_choices=grid.num_choices,

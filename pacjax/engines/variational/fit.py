@@ -29,8 +29,14 @@ _LEARNED_EFFORT = 0.3
 # Weights are densities at rounded draws. They stand for the masses of the cells that round there
 # only while q spans many cells; at this many, a coordinate's weight is right to about 1e-8.
 _FEWEST_CELLS = 2048
-# Under a time budget: training's share of it, and how many times the usual steps it may take.
-_TIME_SHARE, _MOST_GROWTH = 0.8, 10
+# Under a time budget, training may take this many times the usual steps.
+_MOST_GROWTH = 10
+# The certificate, the held-out rows and the guard take this many passes of the draws over the rows.
+_FOR_CERTIFYING = 2.0
+# A budget that is advised is this many times that time.
+_AMPLE = 3
+NUM_DRAWS = 48
+"""That are certified."""
 NUM_FOLDS = 2
 """For left-out rows. Forgetting a fold takes as many steps whatever its size, so they are few."""
 # The draws that a fit without a fold is scored by.
@@ -121,7 +127,10 @@ def train(grid: Grid, problem: Problem, events: Events) -> tuple[Trained, Refitt
     objective = Objective(priors, *found, classifiers.loss)
     weights = problem.weights if options.is_balanced else None
     trainer = Trainer(objective, prior, rows, work, options.optimizer, rng, None, weights)
-    trainer.fit_into(options.clock.part(_TIME_SHARE), _MOST_GROWTH)
+    if options.clock.is_set:
+        reserve = _FOR_CERTIFYING * classifiers.seconds_to_evaluate(NUM_DRAWS, problem.rows)
+        options.clock.need(reserve, _AMPLE * reserve)
+        trainer.fit_into(options.clock.less(reserve), _MOST_GROWTH)
     with track("posterior", trainer.num_chunks, options.progress, options.clock) as tick:
         for chunk in range(trainer.num_chunks):
             if chunk == math.floor(_SNAP_AT * trainer.num_chunks):

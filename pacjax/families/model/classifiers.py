@@ -1,6 +1,7 @@
 """Losses and votes of a model's hypotheses on many rows, by jit and vmap, in bounded memory."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from pacjax.devices import spans
 from pacjax.families.base import ALL, Evaluation
 from pacjax.families.losses import Loss, check_loss_range, margins, row_losses
 from pacjax.families.model.hypotheses import Hypotheses
+from pacjax.progress.clock import timed
 from pacjax.tracing.compiled import Shared
 from pacjax.tracing.indices import first_outside, has_lookups, outside_error
 from pacjax.tracing.watch import Watch
@@ -222,6 +224,15 @@ class ModelClassifiers:
         if shares is not None:
             found = found._replace(row_losses=np.clip(np.sum(by_rows, axis=0), 0, 1))
         return found._replace(class_totals=np.transpose(class_totals)) if loss is None else found
+
+    def seconds_to_evaluate(self, num_particles: int, rows: Rows) -> float:
+        """By the clock, from one chunk. Only a time budget may read this."""
+        group, size = self._chunk_shape(len(rows.x))
+        particles = np.ones((min(group, num_particles), self.hypotheses.num_noise), np.float32)
+        few = rows.take(slice(size))
+        seconds = timed(lambda: self.evaluate(particles, few))
+        rounds = math.ceil(math.ceil(num_particles / group) / devices.num_threads())
+        return seconds * rounds * math.ceil(len(rows.x) / size)
 
     def with_loss(self, loss: Loss) -> "ModelClassifiers":
         return dataclasses.replace(self, loss=loss)

@@ -179,7 +179,8 @@ class ModelGuard(NamedTuple):
             )
             yield np.asarray(jax.jit(run)(*inputs))  # fused operations round in other places
 
-        for k, ours in enumerate(scores[:, again]):
+        for k in range(len(scores)):
+            ours = scores[k, again]
             draw, slack = {n: v[k] for n, v in sites.items()}, rounding(ours, structure.resolution)
             for span in devices.spans(len(x), size):
                 batch = slice(span.stop - size, span.stop)  # all of one shape

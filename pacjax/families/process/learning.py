@@ -28,6 +28,11 @@ from pacjax.progress.bar import in_time, track
 
 # The most rows that fit the hyperparameters, and that the prior is then conditioned on.
 _MAX_FIT_ROWS, _MAX_ANCHORS = 500, 4000
+_FEWEST_ANCHORS = 100
+# The multiply-adds that anchors cost, over their cube: in EP, and whenever they are factorised.
+_ANCHOR_CUBES = 15
+# And over their square, for each certified row, which is conditioned on them in several passes.
+_ANCHOR_PASSES = 5
 # Adam's: a short memory suits so few steps.
 _NUM_STEPS, _FIRST_PACE, _MOMENTA = 50, 0.2, (0.7, 0.9)
 # EP's: the freedom to start from (see `Propagation`), and the change at which it has settled.
@@ -183,6 +188,18 @@ def _moments(prior: GaussianProcess, x: np.ndarray) -> tuple[Covariance, np.ndar
     return process.covariance(points), points.mean
 
 
+def _num_anchors(num_rows: int, options: Options) -> int:
+    """As many of the prior's rows as a time budget allows, by a forecast from sizes alone."""
+    most = min(num_rows, _MAX_ANCHORS)
+    if not options.clock.is_set:
+        return most
+    num_certified = num_rows * (1 - options.prior_fraction) / options.prior_fraction
+    sizes = np.arange(min(most, _FEWEST_ANCHORS), most + 1.0)
+    work = sizes**2 * (_ANCHOR_CUBES * sizes + _ANCHOR_PASSES * num_certified)
+    fitting = work <= options.learning_seconds * devices.float64_capacity().float64_rate
+    return int(sizes[fitting].max(initial=sizes[0]))
+
+
 def learn(
     prior: GaussianProcess, rows: Rows, options: Options, num_scores: int = 1
 ) -> GaussianProcess:
@@ -196,7 +213,9 @@ def learn(
         indicators = np.eye(num_scores)[rows.index] - 1 / num_scores
         rows = Rows(rows.x, indicators, np.full(len(rows.x), -1))
     order = generator(options.seed, LEARNING).permutation(len(rows.x))
-    few, rows = rows.take(order[:_MAX_FIT_ROWS]), rows.take(order[:_MAX_ANCHORS])
+    num_anchors = _num_anchors(len(rows.x), options)
+    few = rows.take(order[: min(_MAX_FIT_ROWS, num_anchors)])
+    rows = rows.take(order[:num_anchors])
     with devices.float64(), devices.one_blas_thread():
         prior, share = _fit_params(prior, few, options)
     cov, mean = _moments(prior, rows.x)

@@ -33,6 +33,12 @@ _DEFAULT_OPTIMIZER = optax.rmsprop(0.02, decay=0.99, eps=1e-20, bias_correction=
 _NUM_WINDOWS = 1 << 13
 # Shares of a typical score: the last blur of a user's loss, and the limits of a calibrated ramp.
 _NARROWEST_BLUR, _RAMPS = 0.1, (1e-4, 2.0)
+# Under a time budget: the share that the steps are planned to fill, since their speed drifts.
+_FILLED = 0.9
+# The chunks that measure a fit once it is done.
+_NUM_MEASURED = 2
+# The chunks that a budget is advised to allow.
+_ADVISED_CHUNKS = 30
 _BEFORE_TRAINING = Readings(loss=0.5, kl=0.0, overshoot=0.25, lowest=0.0, highest=1.0)
 _Source = tuple[Iterator[np.ndarray], np.random.Generator]
 
@@ -143,13 +149,10 @@ class Trainer:
 
     def fit_into(self, clock: Clock, most: float) -> None:
         """Before the first chunk: plan what the clock allows, up to ``most`` times as many."""
-        if not clock.is_set:
-            return
         seconds = timed(lambda: self.measure(self.fit))
-        clock.need(FEWEST_CHUNKS * seconds, self.num_chunks * seconds / 4)
-        count = np.clip(
-            clock.left / seconds, FEWEST_CHUNKS, max(most * self.num_chunks, FEWEST_CHUNKS)
-        )
+        clock.need((FEWEST_CHUNKS + _NUM_MEASURED) * seconds, _ADVISED_CHUNKS * seconds)
+        fitting = _FILLED * clock.left / seconds - _NUM_MEASURED
+        count = np.clip(fitting, FEWEST_CHUNKS, max(most * self.num_chunks, FEWEST_CHUNKS))
         self._work = self._work._replace(num_chunks=int(count))
 
     def ramp_width(self, share: float, least: float = 0.0) -> float:
