@@ -129,6 +129,27 @@ def test_a_kernel_given_as_the_prior(library, tmp_path):
     assert loaded.predict(99 * I6).tolist() == Y6.tolist()
 
 
+def test_kernels_with_calls_of_their_own():
+    x = np.random.default_rng(0).normal(size=(12, 1))
+    features = gpjax.kernels.RFF(base_kernel=gpjax.kernels.RBF(n_dims=1), num_basis_fns=10)
+    for kernel, expected in (
+        (tinygp.kernels.quasisep.Exp(1.0), np.exp(-np.abs(x - x.T))),
+        (features, features.cross_covariance(x, x)),
+    ):
+        process = Process(priors.gp(kernel).with_own_noise(x), x)
+        np.testing.assert_allclose(process.gram(process.at(x)), expected, atol=1e-5)
+
+
+def test_a_huge_constant_hides_no_other_kernel_from_load(tmp_path):
+    def prior(scale):
+        return priors.gp(lambda a, b: 1e6 + jnp.exp(-jnp.square(a - b).sum() / scale))
+
+    pacjax.analyze(prior(1.0), I6, np.ones(6), tolerance=0, effort=0.1).save(tmp_path / "r.nc")
+    assert pacjax.load(tmp_path / "r.nc", prior(1.0)).predict(I6).all()
+    with pytest.raises(ValueError, match="not those of the saved result"):
+        pacjax.load(tmp_path / "r.nc", prior(9.0))
+
+
 def test_a_whole_process_of_another_library_is_asked_for_its_kernel():
     whole = gpjax.gps.Prior(kernel=KERNELS["gpjax"](), mean_function=gpjax.mean_functions.Zero())
     for prior in (whole, GaussianProcessClassifier(KERNELS["sklearn"]())):

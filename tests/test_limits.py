@@ -54,11 +54,12 @@ def test_too_many_classes():
         pacjax.analyze(priors.linear(), np.ones((len(y), 1)), y)
 
 
-def test_a_fit_that_the_memory_cannot_hold(monkeypatch):
+@pytest.mark.parametrize(("num_classes", "work"), [(1500, "Fitting"), (3000, "Checking")])
+def test_scores_that_the_memory_cannot_hold(num_classes, work, monkeypatch):
     monkeypatch.setattr(limits, "host_memory", lambda: 4e9)
     x = np.random.default_rng(0).normal(size=(30_000, 1))
-    with pytest.raises(ValueError, match="Fitting 3,000 scores to 30,000 rows needs about"):
-        pacjax.analyze(priors.linear(), x, np.arange(len(x)) % 3000)
+    with pytest.raises(ValueError, match=f"{work} .* 30,000 rows needs about"):
+        pacjax.analyze(priors.linear(), x, np.arange(len(x)) % num_classes)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces it")

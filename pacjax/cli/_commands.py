@@ -149,7 +149,7 @@ def run(arguments: argparse.Namespace, clock: Clock) -> "Result | Comparison":
     given = data.x, data.y, data.test, data.classes
     study = analysis.study_for(*given, options, test_is_split=arguments.holdout is not None)
     if is_sparse(data.x):  # these rows chose its columns, and so must not be certified
-        study = study.with_aside(options.seed).screened(options)
+        study = study.with_aside(options.seed, "count the columns").screened(options)
     study = dataclasses.replace(
         study,
         notes=data.notes + study.notes,

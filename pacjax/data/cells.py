@@ -78,6 +78,12 @@ def is_among(cells: Any, words: Collection[str]) -> np.ndarray:
     return each(lambda cell: isinstance(cell, str) and cell.strip().lower() in words, cells, True)
 
 
+def is_text_without(cells: np.ndarray, pattern: re.Pattern[str]) -> bool:
+    """Whether all cells are text in which the pattern does not occur. It is one quick search."""
+    is_text = pd.api.types.infer_dtype(cells, skipna=False) == "string"
+    return is_text and not pattern.search("\n".join(cells.tolist()))
+
+
 def number(cell: Any, mark: str = "") -> float:
     if not isinstance(cell, str):
         if isinstance(cell, dt.timedelta | np.timedelta64):

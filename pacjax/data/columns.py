@@ -12,7 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pacjax.data.cells import CURRENCIES, NO_VALUE, date, each, is_among, numbers, tidy
+from pacjax.data.cells import (
+    CURRENCIES,
+    NO_VALUE,
+    date,
+    each,
+    is_among,
+    is_text_without,
+    numbers,
+    tidy,
+)
 
 CONVENTIONS = {"number": (".", ","), "date": ("day", "month")}
 _REMEDIES = {
@@ -23,6 +32,8 @@ _REMEDIES = {
 _MOST, _FEW_VALUES = 0.9, 10
 # Two-digit years up to 68 are read as 20xx. From 40 on they are as likely to be years of birth.
 _TOO_LATE = date("2040-01-01")
+# No number or date can be written without one of these.
+_IN_ANY_VALUE = re.compile(r"(?i)[^\x00-\x7f]|\d|inf")
 
 
 class Rule(NamedTuple):
@@ -62,6 +73,8 @@ def _own_rule(cells: Any) -> Rule | None:
     if cells.dtype.kind in "iuf":
         return Rule("number", CONVENTIONS["number"])
     filled = (cells := np.asarray(cells, object))[~is_among(cells, NO_VALUE)]
+    if is_text_without(filled, _IN_ANY_VALUE):
+        return None
     for kind, both in CONVENTIONS.items():
         readings = np.array([Rule(kind, (convention,)).read(filled) for convention in both])
         if is_measured(np.fmax.reduce(readings), len(filled)):

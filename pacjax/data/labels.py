@@ -20,8 +20,10 @@ RARE = 2
 # The classes with this share of the rows show what a label looks like.
 _COMMON = 0.05
 _MOST_LISTED = 100
-# In characters.
+# Labels get room by their own lengths if one has more characters than this,
 _LONG_TEXT = 64
+# and that much room in every row would add up to more than this.
+_MOST_CHARACTERS = 1 << 24
 
 
 class Census(NamedTuple):
@@ -32,10 +34,11 @@ class Census(NamedTuple):
     """The rare ones, and those that may be totals or headers, each with its rows."""
 
 
-def label_array(labels: Sequence[Any]) -> np.ndarray:
-    """NumPy would give every text the room of the longest, so long ones get its flexible type."""
-    has_long = any(isinstance(label, str) and len(label) > _LONG_TEXT for label in labels)
-    return np.array(labels, np.dtypes.StringDType() if has_long else None)
+def label_array(labels: Sequence[Any], num_rows: int) -> np.ndarray:
+    """NumPy's usual type gives every text the room of the longest, which may be too much."""
+    longest = max((len(label) for label in labels if isinstance(label, str)), default=0)
+    is_wasteful = longest > _LONG_TEXT and longest * num_rows > _MOST_CHARACTERS
+    return np.array(labels, np.dtypes.StringDType() if is_wasteful else None)
 
 
 def _as_array(y: Any) -> np.ndarray:
@@ -85,7 +88,7 @@ def check_labels(y: Any, name: str = "y") -> np.ndarray:
             f"{name} is {shown} in row {row}. Labels must be finite numbers, booleans or "
             "strings; drop the rows that have none."
         )
-    return label_array(labels.tolist()) if labels.dtype == object else labels.copy()
+    return label_array(labels.tolist(), len(labels)) if labels.dtype == object else labels.copy()
 
 
 def declared_order(y: Any) -> np.ndarray | None:

@@ -83,7 +83,7 @@ class Study:
         if self.test is not None:
             yield self.test, "row {} of the held-out rows, counting from 0".format
 
-    def with_aside(self, seed: int) -> "Study":
+    def with_aside(self, seed: int, job: str = "fit scales") -> "Study":
         """With a few rows set aside, as from a DataFrame, unless some are already."""
         if self.aside is not None:
             return self
@@ -94,7 +94,7 @@ class Study:
             row_numbers=self.row_numbers[certified],
             aside=self.rows.take(aside),
             aside_numbers=self.row_numbers[aside],
-            notes=(*self.notes, _split_note(len(aside), len(certified), ["fit scales"])),
+            notes=(*self.notes, _split_note(len(aside), len(certified), [job])),
         )
 
     def densified(self) -> "Study":

@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pacjax.data.cells import is_text_without
+
 _BRACKETED = re.compile(r"\s*[\[({](.*)[\])}]\s*", re.DOTALL)
+_OPENING = re.compile(r"[\[({]")
 _SEPARATORS = str.maketrans(",;[]", "    ")
 # NumPy prints a long array with this in place of its middle.
 _ELLIPSIS = "..."
@@ -20,7 +23,10 @@ def is_nested(cell: Any) -> bool:
 
 
 def holds_nested(cells: pd.Series) -> bool:
-    return cells.dtype.kind == "O" and any(map(is_nested, cells.to_numpy(object)))
+    if cells.dtype.kind != "O":
+        return False
+    given = cells.to_numpy(object)
+    return pd.api.types.infer_dtype(given) != "string" and any(map(is_nested, given))
 
 
 def as_vector(cell: Any) -> np.ndarray | None:
@@ -45,8 +51,12 @@ def usual_size(cells: pd.Series) -> int | None:
     """The length of the column's vectors; None if it is no column of vectors."""
     if cells.dtype.kind != "O" or cells.dtype == "category":
         return None
+    given = cells.to_numpy(object)
+    filled = given[~pd.isna(given)]
+    if is_text_without(filled, _OPENING):
+        return None
     sizes: collections.Counter[int | None] = collections.Counter()
-    for cell in cells.dropna().to_numpy(object):
+    for cell in filled:
         if isinstance(cell, str) and _ELLIPSIS in cell:
             _check_not_shortened(cell, str(cells.name))
         vector = as_vector(cell)

@@ -39,6 +39,8 @@ _TAIL_FREEDOM = 4
 _LEAST_CHANCE = 1e-6
 # This share of a row's nats comes from the rows whose fitted margins are like its own.
 _SMOOTHED_SHARE = 0.5
+# Of all draws, rows and classes together.
+_SCORES_AT_ONCE = 1 << 24
 
 Refit = Callable[[np.ndarray, Key], np.ndarray]
 """Takes a mask of the rows to leave out, and gives equally weighted particles, always as many."""
@@ -47,6 +49,15 @@ Refit = Callable[[np.ndarray, Key], np.ndarray]
 def share_of_work(options: Options) -> float:
     """What all folds together may take, beside the analysis itself."""
     return _TIMED_SHARE if options.clock.is_set else _SHARE
+
+
+def _margins(scores: np.ndarray, index: np.ndarray) -> np.ndarray:
+    if scores.ndim == 2:
+        return scores * (2.0 * index - 1)
+    is_own = index[:, None] == np.arange(scores.shape[2])
+    own = np.where(is_own, scores, 0).sum(axis=2, dtype=np.float64)
+    with np.errstate(invalid="ignore"):
+        return own - np.where(is_own, -np.inf, scores).max(axis=2)
 
 
 class _Scored(NamedTuple):
@@ -59,17 +70,20 @@ class _Scored(NamedTuple):
     @classmethod
     def of(cls, classifiers: ModelClassifiers, particles: np.ndarray, rows: Rows) -> "_Scored":
         """A zero score, a tie and a NaN are all errors."""
-        scores = classifiers.scores(particles, rows.x)
-        if classifiers.loss is not None:
-            losses = classifiers.loss.on_host(scores, rows, classifiers.loss.dtype_for(rows))
+        loss = classifiers.loss
+        per_row = len(particles) * math.prod(classifiers.hypotheses.score_shape)
+        blocks = []
+        for part in devices.spans(len(rows.x), max(_SCORES_AT_ONCE // per_row, 1)):
+            some = rows.take(part)
+            scores = classifiers.scores(particles, some.x)
+            if loss is None:
+                blocks.append(_margins(scores, some.index))
+            else:
+                blocks.append(loss.on_host(scores, some, loss.dtype_for(rows)))
+        if loss is not None:
+            losses = np.hstack(blocks)
             return cls(losses, np.zeros_like(losses))
-        if scores.ndim == 2:
-            margins = scores * (2.0 * rows.index - 1)
-        else:
-            is_own = rows.index[:, None] == np.arange(scores.shape[2])
-            own = np.where(is_own, scores, 0).sum(axis=2, dtype=np.float64)
-            with np.errstate(invalid="ignore"):
-                margins = own - np.where(is_own, -np.inf, scores).max(axis=2)
+        margins = np.hstack(blocks)
         largest = float(np.finfo(np.float32).max)
         margins = np.nan_to_num(margins, posinf=largest, neginf=-largest)
         # The error ignores a draw's scale, which would otherwise pass for spread in every margin.

@@ -31,6 +31,8 @@ _LEAST_NOISE = 1e-14
 # Where other libraries keep their kernels' classes. None of them is imported.
 _TINYGP = "tinygp.kernels"
 _FOR_MATRICES = ("gpjax.kernels", "sklearn.gaussian_process.kernels")
+_FOR_NUMBERS = "tinygp.kernels.quasisep"
+_ON_BATCHES = "gpjax.kernels.approximations"
 
 
 def _comes_from(value: Any, modules: tuple[str, ...]) -> bool:
@@ -68,10 +70,18 @@ class UserKernel(Kernel):
     def features(self, x: np.ndarray) -> np.ndarray:
         if _comes_from(self.function, _FOR_MATRICES):
             x = x.reshape(len(x), -1)
+        elif _comes_from(self.function, (_FOR_NUMBERS,)) and x.shape[1:] == (1,):
+            x = x[:, 0]
         return as_working(x, np.float64)
 
+    @property
+    def _of_rows(self) -> Callable[..., Any]:
+        """GPJax's random features are defined only on batches."""
+        function: Any = self.function
+        return function.cross_covariance if _comes_from(function, (_ON_BATCHES,)) else function
+
     def _apply(self, params: Params, a: Any, b: Any) -> Any:
-        return handlers.substitute(self.function, data=params)(a, b)
+        return handlers.substitute(self._of_rows, data=params)(a, b)
 
     def _form(self, features: Any) -> _Form:
         # Sizes that differ from the row's own, or a dot product of two rows would pass for a batch.
@@ -86,7 +96,7 @@ class UserKernel(Kernel):
                 if traceable:
                     shape, sites = self._survey_traced(*rows)
                 else:
-                    shape, sites = np.shape(self.function(*rows)), {}
+                    shape, sites = np.shape(self._of_rows(*rows)), {}
             except (TypeError, ValueError, IndexError) as error:
                 errors.append(error)
                 continue
@@ -104,7 +114,7 @@ class UserKernel(Kernel):
         )
         cause = errors[-1] if errors else None
         found = f"raised {in_brief(errors[-1])}" if not shapes else f"gave shape {shapes[-1]}."
-        if errors and if_it_runs(lambda: np.shape(self.function(b, b))) == (len(b), len(b)):
+        if errors and if_it_runs(lambda: np.shape(self._of_rows(b, b))) == (len(b), len(b)):
             found = (
                 "runs only on batches of one size, as when it adds an identity matrix. For noise "
                 "on the diagonal, pass noise= to priors.gp."
@@ -116,7 +126,7 @@ class UserKernel(Kernel):
 
         def look(a: Array, b: Array) -> Array:
             with handlers.trace() as sites, handlers.seed(rng_seed=0):
-                values = jnp.asarray(self.function(a, b))
+                values = jnp.asarray(self._of_rows(a, b))
             found.update(sites)
             return values
 
@@ -201,7 +211,7 @@ class UserKernel(Kernel):
 
     def _on_host(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         with devices.host_float64():
-            return _as_float64(self.function(a.copy(), b.copy()))  # it may edit them
+            return _as_float64(self._of_rows(a.copy(), b.copy()))  # it may edit them
 
     @devices.float64()
     def pairs(self, params: Params, features: np.ndarray) -> Pairs:

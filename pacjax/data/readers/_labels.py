@@ -38,9 +38,9 @@ def make_labels(column: pd.Series, request: Request) -> np.ndarray:
     if not np.isnan(Rule("date", CONVENTIONS["date"]).read(firsts)).any():
         raise ValueError(f"Column {column.name!r} holds dates. --target must name the classes.")
     if request.classes:
-        return _as_listed(firsts, spelled, request)[codes]
+        return _as_listed(firsts, spelled, len(codes), request)[codes]
     keys, kind = (
-        label_array([*map(_key, spelled)]),
+        label_array([*map(_key, spelled)], len(spelled)),
         request.like.y.dtype.kind if request.like else None,
     )
     is_truth = np.isin(keys, ["true", "false"])
@@ -106,17 +106,19 @@ def _usual_spellings(
             raise _one_class_or_two(firsts, place, name)
     pairs = zip(spelled, chosen, strict=True)
     request.notes += [f"Label {a!r} was read as {b!r}." for a, b in pairs if a != b][:10]
-    return label_array(chosen)
+    return label_array(chosen, int(counts.sum()))
 
 
 def listed_classes(request: Request) -> np.ndarray:
     """Those of ``--class``, in their order. They are numbers if each is a plain whole one."""
     names = [tidy(name) for name in request.classes]
     are_numbers = all(re.fullmatch(r"0|-?[1-9]\d{0,14}", name) for name in names)
-    return np.array(names).astype(np.int64) if are_numbers else label_array(names)
+    return np.array(names).astype(np.int64) if are_numbers else np.array(names)
 
 
-def _as_listed(firsts: pd.Series, spelled: np.ndarray, request: Request) -> np.ndarray:
+def _as_listed(
+    firsts: pd.Series, spelled: np.ndarray, num_rows: int, request: Request
+) -> np.ndarray:
     """Each spelling as the class that the user named."""
     classes = listed_classes(request)
     names = list(map(str, classes.tolist()))
@@ -131,7 +133,7 @@ def _as_listed(firsts: pd.Series, spelled: np.ndarray, request: Request) -> np.n
                 "delete that row, or add it with --class."
             )
         places += near
-    return classes[places]
+    return label_array(classes[places].tolist(), num_rows)
 
 
 def declared_classes(column: pd.Series, labels: np.ndarray) -> np.ndarray | None:

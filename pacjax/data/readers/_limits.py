@@ -10,6 +10,8 @@ _TEXT_COPIES = 3
 # and each cell and each line is an object of Python's, of about this many bytes.
 _PER_CELL = 30
 _PER_LINE = 120
+SLACK = 1.5
+"""Room for what may yet be skipped, such as titles and empty columns."""
 
 
 def check_text_bytes(size: int) -> None:
@@ -34,8 +36,11 @@ def unpacked_size(path: Path) -> int:
         return sum(member.file_size for member in archive.infolist())
 
 
-def check_lines(num_lines: int, num_bytes: int) -> None:
+def check_lines(num_lines: int, num_separators: int, num_bytes: int) -> None:
     """Before text is cut into lines. Those that are empty cannot be told yet."""
+    if num_separators > SLACK * limits.MAX_TEXT_CELLS:
+        what = "It has {} cells or more"
+        limits.check_count(num_separators, limits.MAX_TEXT_CELLS, what, limits.FEWER_ROWS)
     what = "It has {} lines or more"
     limits.check_count(num_lines, limits.MAX_TEXT_LINES, what, limits.FEWER_ROWS)
     needed = _TEXT_COPIES * num_bytes + _PER_LINE * num_lines
@@ -43,7 +48,6 @@ def check_lines(num_lines: int, num_bytes: int) -> None:
 
 
 def check_text_shape(num_rows: int, num_columns: int, slack: float = 1) -> None:
-    """``slack`` leaves room for what may yet be skipped, such as titles and empty columns."""
     num_cells = num_rows * num_columns
     for count, limit, what in (
         (num_rows, limits.MAX_TEXT_ROWS, "rows"),

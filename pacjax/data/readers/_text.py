@@ -70,12 +70,14 @@ def _unpacked(path: Path) -> bytes:
             file = opened.enter_context(handles).handle
         size = 0
         num_lines = 0
+        num_marks = 0
         while part := file.read(_PART_BYTES):
             parts.append(part)
             size += len(part)
             num_lines += max(part.count(b"\n"), part.count(b"\r"))
             _limits.check_text_bytes(size)
-            _limits.check_lines(num_lines, size)
+            num_marks += max(map(part.count, (b",", b";", b"\t")))
+            _limits.check_lines(num_lines, num_marks, size)
     return b"".join(parts)
 
 
@@ -155,7 +157,7 @@ def _split(lines: list[str], request: Request) -> tuple[np.ndarray, pd.Index, np
     places = pd.Index(np.flatnonzero([not is_empty(line) for line in lines]) + 1, name="line")
     lines[:] = [lines[place - 1] for place in places.tolist()]
     width, ending = max(map(len, _head(lines, separator))) + 2, f"{separator}{_END}\n"
-    _limits.check_text_shape(len(lines), width - 3, slack=1.5)
+    _limits.check_text_shape(len(lines), width - 3, slack=_limits.SLACK)
     data = ending.join([separator.join(map(str, range(width))), *lines, ""]).encode()
     counts = [line.count(separator) for line in lines] if b'"' in data else []
     unpaired = places[np.flatnonzero([line.count('"') % 2 for line in lines if counts])]

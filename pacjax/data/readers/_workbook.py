@@ -54,7 +54,7 @@ def read_workbook(path: Path, request: Request) -> tuple[pd.DataFrame, pd.Series
         rows = _all_rows(page)
         xml = xmls[page.title]
     sizes, places = np.array([*map(len, rows.values())], int), pd.Index(rows, int, name="row")
-    _limits.check_text_shape(len(rows), sizes.max(initial=0), slack=1.5)
+    _limits.check_text_shape(len(rows), sizes.max(initial=0), slack=_limits.SLACK)
     cells = np.array([*itertools.zip_longest(*rows.values(), fillvalue="")], object).T
     for corners in _MERGED.findall(xml):
         (top, left), (bottom, _) = (coordinate_to_tuple(corner.decode()) for corner in corners)

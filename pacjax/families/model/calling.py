@@ -60,7 +60,7 @@ class Call:
         A Flax module must be given its state and its params together, or else neither.
         """
         state = {
-            name: value
+            name: jax.tree.map(jnp.asarray, value)
             for name, value in self.state.items()
             if name.removesuffix("$state") + "$params" in params
         }

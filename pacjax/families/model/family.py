@@ -8,6 +8,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from pacjax import bounds, devices
+from pacjax.data import limits
 from pacjax.data.arrays import Arrays, Rows, as_working
 from pacjax.data.columns import listed
 from pacjax.data.options import Options
@@ -40,6 +41,8 @@ from pacjax.tracing.program import Program
 _NOTABLE_TAIL = 0.1
 # Of draws from the prior, to see its scale.
 _NUM_BATCHES = 8
+# The guard holds a few draws' scores on all rows, and one draw's several times in float64.
+_BYTES_PER_SCORE = 60
 _NO_DERIVED = "to_arviz() leaves out the deterministic sites: one is inside jax.vmap or the like."
 
 
@@ -76,6 +79,12 @@ def _check_gives_classes(compiled: Compiled, x: np.ndarray) -> None:
         )
     if issubclass(law, likelihoods.BINOMIAL):
         ModelGuard(compiled.call, LossGuard(None, None)).check_one_trial(x)
+
+
+def _check_room_for_scores(num_rows: int, hypotheses: Hypotheses) -> None:
+    (num_scores,) = hypotheses.score_shape or (1,)
+    work = f"Checking {num_scores:,} scores on {num_rows:,} rows"
+    limits.check_memory(_BYTES_PER_SCORE * num_rows * num_scores, work, limits.FEWER_ROWS)
 
 
 def _check_own_model(
@@ -130,6 +139,7 @@ class ModelFamily:
         layout = None if ready else study.features.layout
         compiled = compile_model(prior, x, layout=layout, check_key=not ready)
         hypotheses, call = compiled.hypotheses, compiled.call
+        _check_room_for_scores(len(x), hypotheses)
         if options.loss is None:
             _check_gives_classes(compiled, x)
         study = study.for_scores(hypotheses.score_shape, options.loss is not None)
