@@ -1,5 +1,6 @@
 """All that pacjax needs of JAX and NumPyro beyond their stable interfaces.
 
+One more use is in `pacjax.forking`, which must not import JAX.
 Tests pin each use, and pyproject.toml caps both libraries at what it has run on.
 """
 

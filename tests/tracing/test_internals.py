@@ -97,7 +97,10 @@ def test_custom_derivatives_are_where_they_are_looked_for():
 def test_no_other_file_imports_them():
     unstable = re.compile(r"jax\._src|jax\.extend|jax\.interpreters|numpyro[\w.]*\._|_PYRO_STACK")
     files = Path(internals.__file__).parents[1].rglob("*.py")
-    assert [path.name for path in files if unstable.search(path.read_text())] == ["internals.py"]
+    assert [path.name for path in files if unstable.search(path.read_text())] == [
+        "forking.py",
+        "internals.py",
+    ]
 
 
 def is_opaque(function):

@@ -132,10 +132,7 @@ class Call:
             if asks_array or "string indexing" in str(error):
                 return " x is an array. To read columns by name, pass a dict, such as dict(frame)."
         elif self.by_name is None and isinstance(error, KeyError):
-            return (
-                " x has no such key. Add that key to x, or if it is for the labels, take those as "
-                "an argument y=None."
-            )
+            return " Add that key to x. If it is for the labels, take those as an argument y=None."
         elif self.by_name is None:
             return " Its first argument got the whole dict; keys that name arguments go to those."
         elif self.left_out:
