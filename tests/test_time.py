@@ -117,6 +117,16 @@ def test_no_effort_outlasts_the_budget(prior, owner, spend, monkeypatch):
     assert 0 < result.seconds < 10
 
 
+def test_a_rival_plans_for_its_share_but_may_take_the_whole(spend):
+    aim = clock.Clock(10.0).aim(0.25).less(1)
+    spend(5)
+    aim.check()
+    aim.need(4, 4)
+    assert aim.left == -3.5
+    with pytest.raises(TimeoutError):
+        aim.need(6, 6)
+
+
 def test_a_learned_process_takes_the_anchors_that_fit():
     def anchors(seconds):
         options = Options(prior_fraction=0.5, clock=clock_for(seconds))

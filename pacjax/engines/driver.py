@@ -27,6 +27,8 @@ _ROUGHNESS = 0.85
 _RIVALS_SHARE = 0.8
 # A rough engine would fill that share to little purpose, and gets this one.
 _ROUGH_SHARE = 0.25
+# An exact engine's pilot may have to compile for this long.
+_COMPILING_SECONDS = 3.0
 # The share of the budget by which a run may expect to be late.
 _OVERTIME = 0.05
 _HALVED = "Two engines with priors of their own were weighed, so Maurer's delta was halved."
@@ -60,12 +62,12 @@ def _engine(kind: type[Engine], problem: Problem, events: Events, tick: Tick) ->
     return kind(problem, events, in_time(tick, problem.options.clock))
 
 
-def _with_share(problem: Problem, share: float) -> Problem:
+def _with_clock(problem: Problem, clock: Clock) -> Problem:
     """Each of two rivals plans for a share of the time left, so that the winner still has some."""
     options = problem.options
     if not options.clock.is_set:
         return problem
-    options = dataclasses.replace(options, clock=options.clock.part(share))
+    options = dataclasses.replace(options, clock=clock)
     return dataclasses.replace(problem, options=options)
 
 
@@ -78,7 +80,8 @@ def _piloting(label: str, lineup: Lineup, problem: Problem) -> AbstractContextMa
 def _make_plan(lineup: Lineup, problem: Problem, events: Events, limit: Aim) -> Plan:
     if lineup.rival is not None:
         kind = lineup.rival.engines[0]
-        own = _with_share(problem, _ROUGH_SHARE if kind.is_rough() else _RIVALS_SHARE)
+        share = _ROUGH_SHARE if kind.is_rough() else _RIVALS_SHARE
+        own = _with_clock(problem, problem.options.clock.aim(share))
         with _piloting("fit", lineup.rival, problem) as tick:
             rival = _answer(_engine(kind, own, events, tick), Goal(None))
         if rival is not None:
@@ -102,7 +105,10 @@ def _better_plan(
         flagged = fitted._replace(forgone=forgone_warning(lineup, problem))
         with _piloting("pilot", lineup, problem) as tick:
             try:
-                own = _with_share(problem, _RIVALS_SHARE)
+                own = _with_clock(problem, problem.options.clock.part(_RIVALS_SHARE))
+                # A compilation cannot be cut short, so none is begun without the time for it.
+                seconds = min(lineup.seconds(problem), _COMPILING_SECONDS)
+                own.options.clock.need(seconds, seconds)
                 pick = _pick(lineup, own, events, tick, limit, least)
             except OutOfTimeError:
                 plan = flagged

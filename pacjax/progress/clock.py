@@ -22,6 +22,8 @@ class Clock:
     start: float = dataclasses.field(default_factory=lambda: time.perf_counter())
     budget: "Clock | None" = None
     """The user's own, of which this is a part."""
+    limit: "Clock | None" = None
+    """If given, this is only a time to plan for, and work is given up by that clock alone."""
 
     @property
     def is_set(self) -> bool:
@@ -47,19 +49,28 @@ class Clock:
         """That share of the time that is left."""
         return Clock(share * max(self.left, 0.0), budget=self.whole)
 
+    def aim(self, share: float) -> "Clock":
+        """The same as `part`, but work that needs more may take all of the time that is left."""
+        return dataclasses.replace(self.part(share), limit=self)
+
     def less(self, seconds: float) -> "Clock":
         """The same, but it ends that much sooner."""
         if not self.is_set:
             return self
-        return dataclasses.replace(self, seconds=self.seconds - seconds, budget=self.whole)
+        limit = self.limit and self.limit.less(seconds)
+        return Clock(self.seconds - seconds, self.start, self.whole, limit)
 
     def need(self, least: float, enough: float) -> None:
         """Give up now if the ``least`` seconds that remain to be spent do not fit."""
-        if least > self.left + _GRACE * self.seconds:
+        if self.limit is not None:
+            self.limit.need(least, enough)
+        elif least > self.left + _GRACE * self.seconds:
             raise self._too_short("needs about {} s here", self.used + max(enough, least))
 
     def check(self) -> None:
-        if self.is_overdue:
+        if self.limit is not None:
+            self.limit.check()
+        elif self.is_overdue:
             raise self._too_short("was not ready in time, and may need {} s", _MARGIN * self.used)
 
     def fell_short(self) -> OutOfTimeError:

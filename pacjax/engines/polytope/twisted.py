@@ -43,8 +43,7 @@ _MAX_DOUBTED = 1e5
 _MAX_THIN_RANK = 5
 # Up to this many gaps, the work is too short to be worth timing beforehand.
 _MAX_UNTIMED = 1500
-# The multiply-adds of an analysis, over the cube of the gaps: at least, as a rule, and at most.
-_FEWEST_CUBES = 1.5
+# The multiply-adds of an analysis, over the cube of the gaps: as a rule, and at most.
 _USUAL_CUBES = 2.5
 _AMPLE_CUBES = 8
 # For the forecast: the runs' seconds for each gap.
@@ -139,7 +138,7 @@ class Twisted(Engine):
             side = tiles.side_for(num_gaps)
             square = tiles.Tiles.of(np.ones((2 * side, 2 * side)), (side, side))
             cube = timed(lambda: square.product(square).to_host()) * (num_gaps / (2 * side)) ** 3
-            clock.need(_FEWEST_CUBES * cube, _AMPLE_CUBES * cube)
+            clock.need(_USUAL_CUBES * cube, _AMPLE_CUBES * cube)
 
     @devices.one_blas_thread()
     def pilot(self, goal: Goal) -> Candidate | None:

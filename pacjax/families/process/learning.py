@@ -44,7 +44,11 @@ _FIRST_NOISE, _LEAST_NOISE = 0.1, 1e-4
 # Sites on real values, this many times as precise as the noise, leave just the noise.
 _SHARP = 1e4
 # The multiply-adds of a step: for each of rows³, and for each of rows² times the features.
-_PER_CUBE, _PER_FEATURE = 8, 10
+_PER_CUBE, _PER_FEATURE = 16, 10
+# The search over `_MULTIPLES` costs about this many steps.
+_SEARCH_STEPS = 35
+# Under a time budget, rows are given up to leave this many steps.
+_FEWEST_STEPS = 20
 
 
 class Evidence(NamedTuple):
@@ -85,6 +89,16 @@ def _evidence(
     return Evidence(fit.sites._replace(slopes=signs * fit.sites.slopes), fit.log_mass)
 
 
+def _affordable_work(options: Options) -> float:
+    """Multiply-adds for the hyperparameters, and as many for the anchors. No clock decides it."""
+    return options.learning_seconds / 2 * devices.CORE.float64_rate
+
+
+def _num_fit_rows(options: Options) -> int:
+    cube = _affordable_work(options) / (_PER_CUBE * (_SEARCH_STEPS + _FEWEST_STEPS))
+    return int(np.clip(cube ** (1 / 3), _FEWEST_ANCHORS, _MAX_FIT_ROWS))
+
+
 def _fit_params(
     prior: GaussianProcess, rows: Rows, options: Options
 ) -> tuple[GaussianProcess, float]:
@@ -102,7 +116,7 @@ def _fit_params(
     maps = {name: biject_to(constraint) for name, (_, constraint) in declared.items()}
     size = len(features)
     work = size**2 * (_PER_CUBE * size + _PER_FEATURE * features[0].size)
-    affordable = options.learning_seconds * devices.CORE.rate / work
+    affordable = max(_affordable_work(options) / work - _SEARCH_STEPS, _FEWEST_STEPS)
     num_steps = max(round(min(_NUM_STEPS * options.effort, affordable)), 1)
     pace = optax.cosine_decay_schedule(_FIRST_PACE, num_steps)
     optimizer = optax.with_extra_args_support(options.optimizer or optax.adam(pace, *_MOMENTA))
@@ -196,7 +210,7 @@ def _num_anchors(num_rows: int, options: Options) -> int:
     num_certified = num_rows * (1 - options.prior_fraction) / options.prior_fraction
     sizes = np.arange(min(most, _FEWEST_ANCHORS), most + 1.0)
     work = sizes**2 * (_ANCHOR_CUBES * sizes + _ANCHOR_PASSES * num_certified)
-    fitting = work <= options.learning_seconds * devices.float64_capacity().float64_rate
+    fitting = work <= _affordable_work(options)
     return int(sizes[fitting].max(initial=sizes[0]))
 
 
@@ -214,7 +228,7 @@ def learn(
         rows = Rows(rows.x, indicators, np.full(len(rows.x), -1))
     order = generator(options.seed, LEARNING).permutation(len(rows.x))
     num_anchors = _num_anchors(len(rows.x), options)
-    few = rows.take(order[: min(_MAX_FIT_ROWS, num_anchors)])
+    few = rows.take(order[: _num_fit_rows(options)])
     rows = rows.take(order[:num_anchors])
     with devices.float64(), devices.one_blas_thread():
         prior, share = _fit_params(prior, few, options)
