@@ -1,4 +1,4 @@
-"""How long a user waits: beside the last release, after a small change, and under a budget.
+"""How long a user waits: beside the last release, and after a small change.
 
 Needs git, and this repository's history. Each step has a new process and no cache on disk.
 """
@@ -36,7 +36,7 @@ _THOROUGH_RELEASE = "c0c8a8e"
 _NUM_SEEDS = 4
 _NUM_SAMPLES = 10
 _NUM_PRIORS = 50
-_PARTS = ("release", "noisy", "rate", "compiling", "memory", "budgets")
+_PARTS = ("release", "noisy", "rate", "compiling", "memory")
 COMPARE = "compare on raw cancer"
 
 
@@ -155,21 +155,6 @@ def memory() -> dict[str, float]:
     return {"first GB": peaks[0], "last GB": peaks[-1]}
 
 
-def budgeted(case: str, seconds: float) -> dict[str, Any]:
-    rng, verb = np.random.default_rng(0), pacjax.analyze
-    if case == "compare, four priors":
-        chosen = {"mlp": priors.mlp(), "linear": priors.linear(), "tree": priors.tree()}
-        verb, given = pacjax.compare, (chosen | {"rbf": priors.rbf(3.0)}, *digits())
-    elif case == "rbf, 60,000 rows":
-        y = rng.integers(10, size=60_000)
-        given = priors.rbf(10.0), rng.normal(size=(10, 20))[y] + rng.normal(size=(len(y), 20)), y
-    else:
-        given = CASES[case]()
-    began, found = time.perf_counter(), verb(*given, max_seconds=seconds, progress=False)
-    used, best = time.perf_counter() - began, getattr(found, "best", found)
-    return {"case": case, "budget": seconds, "seconds": used, "bound": best.bound}
-
-
 def gradient_rate(case: str) -> dict[str, Any]:
     """Microseconds of one core for a gradient, all else in a run included, and for its products."""
     from pacjax import devices
@@ -211,8 +196,6 @@ def main() -> None:
     if "compiling" in parts:
         experiment.show("recompiling", experiment.step("recompiling", recompiling))
     each("memory", memory, [()])
-    cases = ("digits-MLP", "rbf, 60,000 rows", "compare, four priors")
-    each("budgets", budgeted, [(case, seconds) for case in cases for seconds in (20, 60)])
 
 
 if __name__ == "__main__":

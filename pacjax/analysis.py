@@ -67,9 +67,9 @@ def analyze(
     Args:
         prior: A NumPyro model that returns scores or ends in a site for the labels, or one from
             `pacjax.priors`. It must have been fixed without looking at these rows.
-        x: An array with one row per example, used as it is; a DataFrame, which is encoded; or a
-            dict of arrays, which are matched to the model's arguments by name.
-        y: Labels: numbers, booleans or strings. With ``loss``, real values too.
+        x: An array or a sparse matrix with one row per example, used as it is; a DataFrame, which
+            is encoded; or a dict of arrays, which are matched to the model's arguments by name.
+        y: Labels: numbers, booleans or strings. With ``loss``, real values too, or several a row.
         test: Held-out ``(x, y)``. They are reported on, and never affect the certificate. The
             training rows are refused.
         delta: The chance, over the sample and the seed, that the certificate is wrong.

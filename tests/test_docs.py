@@ -4,8 +4,11 @@ import dataclasses
 import doctest
 import importlib
 import re
+import sys
+import types
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import pacjax
@@ -42,3 +45,21 @@ def test_the_reference_names_everything_public():
         names += [*dir(kind), *(field.name for field in dataclasses.fields(kind))]
     text = (ROOT / "docs" / "api.md").read_text()
     assert not [n for n in names if n[0] != "_" and not re.search(rf"[`.]{n}\b", text)]
+
+
+@pytest.mark.slow
+def test_the_example_of_texts_with_a_stand_in_for_the_model(monkeypatch):
+    def encode(texts, normalize_embeddings):
+        x = np.array([[text.count("a"), text.count("b"), len(text) / 9] for text in texts])
+        return x / np.linalg.norm(x, axis=1, keepdims=True)
+
+    library = types.SimpleNamespace(
+        SentenceTransformer=lambda _: types.SimpleNamespace(encode=encode)
+    )
+    monkeypatch.setitem(sys.modules, "sentence_transformers", library)
+    texts = [letter * (9 + k) + "ab" * (k % 4) + "c" * k for k in range(15) for letter in "ab"]
+    names = {"texts": texts, "labels": ["A", "B"] * 15, "topics": {"B": "b", "A": "a"}}
+    (block,) = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/texts.md").read_text(), re.M | re.S)
+    exec(block, names)
+    bounds = names["comparison"].table["bound"]
+    assert bounds["mean × 30"] < bounds["none"] < 0.5

@@ -45,6 +45,8 @@ _NUM_COPIES = 2
 _FEWER_COLUMNS = "Leave some columns out, or pass a SciPy sparse matrix of your own making."
 
 _MISSING = ""  # the category of an empty cell
+_LEFT_OUT_IF_UNSET = ("conventions", "in_float32", "ignores_period")
+_CLOSING_PERIOD = re.compile(r"(?<=[^\W\d]{2})\.\Z")
 _UNITS = {"number": 1.0, "date": 86_400e6}
 _ID_WORD = re.compile(r"(?i:(?<![a-z])(id|uuid|guid)(?![a-z]))|[a-z](Id|ID)$")
 _INDEX_NAME = re.compile(r"(?i)|#|index|idx|key|n[or]\.?|row[ _]?(n\w*)?|unnamed: \d+|level_0")
@@ -91,6 +93,8 @@ class _OneHot:
     name: str
     kind: str  # "category"
     categories: tuple[str, ...]
+    ignores_period: bool = False
+    """Whether "Paris." is "Paris". An encoder that was saved without this kept them apart."""
 
     @property
     def feature_names(self) -> list[str]:
@@ -98,7 +102,8 @@ class _OneHot:
 
     def encode(self, cells: pd.Series, out: np.ndarray) -> None:
         places = {category: place for place, category in enumerate(self.categories)}
-        codes = each(lambda cell: places.get(_category(cell), -1), cells, places.get(_MISSING, -1))
+        spell = _without_period if self.ignores_period else _category
+        codes = each(lambda cell: places.get(spell(cell), -1), cells, places.get(_MISSING, -1))
         out[codes >= 0, codes[codes >= 0]] = 1
 
 
@@ -179,7 +184,7 @@ class Encoder:
         """Return plain JSON data. Saved results hold it, so its keys and meaning are fixed."""
 
         def written(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-            return {k: v for k, v in fields if v or k not in ("conventions", "in_float32")}
+            return {k: v for k, v in fields if v or k not in _LEFT_OUT_IF_UNSET}
 
         return json.loads(json.dumps(dataclasses.asdict(self, dict_factory=written)))
 
@@ -300,7 +305,7 @@ def _fit_scale(name: str, rule: Rule, known: np.ndarray, num_missing: int, has_t
 
 
 def _fit_categories(name: str, cells: pd.Series) -> _Fit:
-    counts = Counter(each(_category, cells, _MISSING, object))
+    counts = Counter(each(_without_period, cells, _MISSING, object))
     repeated = sorted((c for c in counts if counts[c] >= 2), key=lambda c: (-counts[c], c))
     num_once = sum(count == 1 for category, count in counts.items() if category != _MISSING)
     if 2 * num_once > len(cells) - counts[_MISSING]:
@@ -310,7 +315,7 @@ def _fit_categories(name: str, cells: pd.Series) -> _Fit:
     note = ""
     if len(repeated) > MAX_CATEGORIES:
         note = f"keeps its {MAX_CATEGORIES} commonest values; the others are encoded as zeros"
-    return _OneHot(name, "category", tuple(sorted(repeated[:MAX_CATEGORIES]))), note
+    return _OneHot(name, "category", tuple(sorted(repeated[:MAX_CATEGORIES])), True), note
 
 
 def _restore(fields: Mapping[str, Any]) -> _Column:
@@ -334,6 +339,10 @@ def _category(cell: Any) -> str:
     if abs(value := number(cell)) < 2**53:
         return str(int(value)) if value.is_integer() else repr(value)
     return " ".join(unicodedata.normalize("NFKC", str(cell)).casefold().split())
+
+
+def _without_period(cell: Any) -> str:
+    return _CLOSING_PERIOD.sub("", _category(cell))
 
 
 def _by_name(frame: pd.DataFrame) -> dict[str, pd.Series]:

@@ -73,9 +73,12 @@ def provenance(
     aside = study.aside
     if aside is not None and options.prior_fraction == 0:  # their labels shape nothing
         aside = Rows(aside.x, np.zeros(len(aside.x)), np.zeros(len(aside.x)))
-    encoder = study.features.encoder
+    encoder = study.features.encoder and study.features.encoder.to_dict()
+    # A file of format 3 lacks this, and the rows' own digest shows wherever it matters.
+    for column in encoder["columns"] if encoder else ():
+        column.pop("ignores_period", None)
     parts = [rows and fingerprint(rows) for rows in (study.rows, aside)]
-    parts += [json.dumps([encoder and encoder.to_dict(), study.features.layout])]
+    parts += [json.dumps([encoder, study.features.layout])]
     facts = {
         name: getattr(options, name)
         for name in ("delta", "tolerance", "method", "prior_fraction", "effort", "seed")

@@ -215,3 +215,12 @@ def test_transform_names_the_fault(frame, message):
 def test_fit_names_the_fault(frame, message):
     with pytest.raises(ValueError, match=message):
         fit_encoder(frame)
+
+
+def test_a_closing_period_makes_no_other_category_unless_it_did_when_saved():
+    encoder = fit_encoder(pd.DataFrame({"city": ["Paris", "Paris.", "Rome", "Rome"]}))
+    new = pd.DataFrame({"city": ["Paris", "Rome."]})
+    assert encoder.transform(new).tolist() == [[1, 0], [0, 1]]
+    saved = encoder.to_dict()
+    del saved["columns"][0]["ignores_period"]
+    assert Encoder.from_dict(saved).transform(new).tolist() == [[1, 0], [0, 0]]
