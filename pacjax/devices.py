@@ -34,6 +34,17 @@ _PLAIN = (np.ndarray, np.generic, jax.Array, bool, int, float, str)
 _worker = threading.local()
 
 _turn = threading.RLock()
+_USUAL_SETTINGS: tuple[tuple[Any, Any], ...] = (
+    (jax.numpy_rank_promotion, "allow"),
+    (jax.numpy_dtype_promotion, "standard"),
+    (jax.debug_nans, False),
+    (jax.debug_infs, False),
+    (jax.debug_key_reuse, False),
+    (jax.check_tracer_leaks, False),
+    (jax.legacy_prng_key, "allow"),
+    (jax.disable_jit, False),
+    (jax.transfer_guard, "allow"),
+)
 
 
 @contextlib.contextmanager
@@ -43,19 +54,18 @@ def _usual_settings() -> Iterator[None]:
     None of them changes a value. Those that do, such as the kind of random key, stay the user's.
     """
     check_not_forked()
-    has_mesh = not jax.sharding.get_abstract_mesh().empty
-    with (
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.debug_key_reuse(False),
-        jax.check_tracer_leaks(False),
-        jax.legacy_prng_key("allow"),
-        jax.disable_jit(False),
-        jax.transfer_guard("allow"),
-        jax.set_mesh(None) if has_mesh else contextlib.nullcontext(),
-    ):
+    if getattr(_worker, "has_usual_settings", False):  # this is entered for every tile
+        yield
+        return
+    with contextlib.ExitStack() as settings:
+        for setting, value in _USUAL_SETTINGS:
+            settings.enter_context(setting(value))
+        if not jax.sharding.get_abstract_mesh().empty:
+            # Inside the user's own jit, as under NumPyro's MCMC, the mesh cannot be changed.
+            with contextlib.suppress(ValueError):
+                settings.enter_context(jax.set_mesh(None))
+        _worker.has_usual_settings = True
+        settings.callback(setattr, _worker, "has_usual_settings", False)
         yield
 
 
