@@ -24,7 +24,7 @@ from pacjax.sweeps.running import INTERRUPTED, Failures, ranked, tabulate
 def locked(path: PathLike) -> Iterator[None]:
     """Two sweeps on one file would each overwrite the other's results, unseen.
 
-    The system holds the lock, so a sweep that is killed leaves none behind.
+    The system holds the lock, so the file that a killed sweep leaves behind blocks nobody.
     """
     check_writable(path)
     file = Path(path).expanduser().resolve()
@@ -39,6 +39,8 @@ def locked(path: PathLike) -> Iterator[None]:
     try:
         yield
     finally:
+        with contextlib.suppress(OSError):  # Windows deletes it on release
+            Path(lock.lock_file).unlink()
         lock.release()
 
 
