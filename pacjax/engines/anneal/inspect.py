@@ -13,7 +13,7 @@ from jax import Array
 from pacjax import devices
 from pacjax.data.arrays import padded
 from pacjax.data.randomness import PILOT, generator
-from pacjax.engines.anneal import arranging, sizing
+from pacjax.engines.anneal import arranging, moves, sizing
 from pacjax.engines.anneal.potential import Terrain, gaps_and_losses
 from pacjax.engines.anneal.rotations import Rotation, rank
 from pacjax.families.losses import check_loss_range
@@ -34,8 +34,8 @@ _FEWEST_DRAWS = 48
 _MOST_VALUES = 1 << 25
 # All the work that follows takes at least as long as this many batches of draws.
 _FEWEST_LOOKS = 350
-# And this many are ample, as advice for a time budget.
-_AMPLE_LOOKS = 3000
+# A time budget is advised to allow this many stages: more than the pilot would ask for later.
+_AMPLE_STAGES = 1000
 # The deviation of ln spread past which gaps may be divided by their size.
 _UNEVEN = 0.4
 # That needs this many rows.
@@ -113,7 +113,8 @@ def inspect(
         seconds = timed(lambda: look(z[:batch]))
         least = seconds * (count / devices.num_threads() + _FEWEST_LOOKS)
         folding = arranging.folding_seconds(matrices, num_rows)
-        clock.need(least + folding, seconds * _AMPLE_LOOKS + 2 * folding)
+        stage = seconds * moves.NUM_LEAPS * sizing.num_particles(terrain) / batch
+        clock.need(least + folding, _AMPLE_STAGES * stage + 2 * folding)
     seen = look(z)
     check_finite(int(seen.num_non_finite.sum()), seen.sizes.size, len(z))
     check_loss_range(float(seen.losses.min()), float(seen.losses.max()))

@@ -43,8 +43,11 @@ _MAX_DOUBTED = 1e5
 _MAX_THIN_RANK = 5
 # Up to this many gaps, the work is too short to be worth timing beforehand.
 _MAX_UNTIMED = 1500
-# The multiply-adds of an analysis, over the cube of the gaps: as a rule, and at most.
+# The multiply-adds of an analysis, over the cube of the gaps: as a rule,
 _USUAL_CUBES = 2.5
+# where it may have to search for a soft target,
+_SEARCHING_CUBES = 4
+# and at most.
 _AMPLE_CUBES = 8
 # For the forecast: the runs' seconds for each gap.
 _SECONDS_BY_GAP = 4e-3
@@ -130,7 +133,7 @@ class Twisted(Engine):
         latent = latent.weighted(self.problem.rows.index, self.problem.weights)
         return Trials(latent, self.events, self.problem.options.seed, self.tick)
 
-    def _check_time(self) -> None:
+    def _check_time(self, goal: Goal) -> None:
         """Before the first factorisation, so that a hopeless budget is refused early."""
         clock = self.problem.options.clock
         num_gaps = len(self.problem.rows.x) * _gaps_per_row(self.problem)
@@ -138,7 +141,10 @@ class Twisted(Engine):
             side = tiles.side_for(num_gaps)
             square = tiles.Tiles.of(np.ones((2 * side, 2 * side)), (side, side))
             cube = timed(lambda: square.product(square).to_host()) * (num_gaps / (2 * side)) ** 3
-            clock.need(_USUAL_CUBES * cube, _AMPLE_CUBES * cube)
+            is_settled = goal.limit == 0 and goal.patience == math.inf
+            clock.need(
+                (_USUAL_CUBES if is_settled else _SEARCHING_CUBES) * cube, _AMPLE_CUBES * cube
+            )
 
     @devices.one_blas_thread()
     def pilot(self, goal: Goal) -> Candidate | None:
@@ -147,7 +153,7 @@ class Twisted(Engine):
         leaves_soft = goal.rival < math.inf and self.needs_rival(self.problem)
         if leaves_soft and goal.limit is None:
             return Candidate(Forecast(math.inf), lambda: self._freeze(None))
-        self._check_time()
+        self._check_time(goal)
         trials = self._trials
         latent = trials.latent
         size = latent.num_gaps
