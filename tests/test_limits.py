@@ -66,7 +66,7 @@ def test_scores_that_the_memory_cannot_hold(num_classes, work, monkeypatch):
 def test_a_limit_on_the_address_space_counts():
     code = "from pacjax.data.limits import host_memory; print(host_memory())"
     command = ["sh", "-c", f'ulimit -v 3000000; "{sys.executable}" -c "{code}"']
-    assert 2e9 < float(subprocess.check_output(command)) < 3.1e9
+    assert float(subprocess.check_output(command)) == 3_072_000_000 - limits._RESERVED
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ MAX_BINARY_MEGABYTES = 16_000
 # What Python, JAX and compiled code hold before any large array is made.
 _OVERHEAD = 7e8
 # JAX reserves about this many more addresses than it fills, which count under `ulimit -v`.
-_RESERVED = 1e9
+_RESERVED = 1.9e9
 FEWER_ROWS = "Use a random sample of the rows."
 
 

@@ -22,6 +22,8 @@ from pacjax.tracing.internals import present_arrays
 NUM_CHECKED = 4
 # Rounding may move a score by this share of √eps of the scores' spread, and by that many floats.
 _SPREAD_SHARE, _NUM_FLOATS = 1 / 4, 8
+# The spread is read from about this many scores, since with many classes all would fill the memory.
+_MOST_FOR_SPREAD = 1 << 20
 # Random ways to move the scores by their rounding, before two losses are taken to differ.
 _NUM_PATTERNS = 8
 # The certificate rounds a sum of fractions upward, by up to this share and this much.
@@ -32,7 +34,8 @@ FAULT = "If neither is so, this is a fault in pacjax."
 
 def beyond(ours: np.ndarray, theirs: Iterable[np.ndarray], slack: Any) -> np.ndarray:
     """Where ``ours`` lies outside the range of ``theirs``, which are made only as needed."""
-    low, high = np.full(ours.shape, np.inf), np.full(ours.shape, -np.inf)
+    low: Any = np.float32(np.inf)
+    high: Any = -low
     both_broken = np.zeros(ours.shape, bool)
     for values in theirs:
         low, high = np.fmin(low, values), np.fmax(high, values)
@@ -45,11 +48,13 @@ def beyond(ours: np.ndarray, theirs: Iterable[np.ndarray], slack: Any) -> np.nda
 
 def rounding(scores: np.ndarray, resolution: float) -> np.ndarray:
     """How far two sound ways to compute one draw's scores are expected to differ."""
-    finite = np.where(np.isfinite(scores), scores, 0).astype(np.float64)
-    typical = np.abs(finite - np.median(finite)).mean()
-    return math.sqrt(resolution) * _SPREAD_SHARE * typical + _NUM_FLOATS * resolution * np.abs(
-        finite
-    )
+    finite = np.where(np.isfinite(scores), scores, 0)
+    some = finite[:: math.ceil(finite.size / _MOST_FOR_SPREAD)].astype(np.float64)
+    typical = float(np.abs(some - np.median(some)).mean())
+    slack = np.abs(finite, dtype=np.result_type(finite, np.float32))
+    slack *= _NUM_FLOATS * resolution
+    slack += math.sqrt(resolution) * _SPREAD_SHARE * typical
+    return slack
 
 
 class LossGuard(NamedTuple):

@@ -1,6 +1,7 @@
 """A NumPyro model as a `Family`. Its particles are the model's noise."""
 
 import dataclasses
+import math
 from typing import Any, ClassVar, Self
 
 import jax
@@ -41,8 +42,10 @@ from pacjax.tracing.program import Program
 _NOTABLE_TAIL = 0.1
 # Of draws from the prior, to see its scale.
 _NUM_BATCHES = 8
-# The guard holds a few draws' scores on all rows, and one draw's several times in float64.
+# The guard holds a few draws' scores on all rows, and one draw's several times over.
 _BYTES_PER_SCORE = 60
+# The scores of the certified draws that it checks together.
+_CHECKED_AT_ONCE = 1 << 24
 _NO_DERIVED = "to_arviz() leaves out the deterministic sites: one is inside jax.vmap or the like."
 
 
@@ -189,10 +192,13 @@ class ModelFamily:
 
     def check(self, particles: np.ndarray, train_losses: np.ndarray, rows: Rows) -> None:
         model = self.classifiers.hypotheses
-        # Another seed than in `check_prior`: with every site and param given, none may matter.
-        scores = self.guard.checked_scores(self.classifiers, particles, rows.x, model.params, 1)
         resolution = model.score_row.structure.resolution
-        self.guard.losses.check_means(scores, train_losses, rows, resolution)
+        per_draw = len(rows.x) * math.prod(model.score_shape)
+        for group in devices.spans(len(particles), max(_CHECKED_AT_ONCE // per_draw, 1)):
+            draws = particles[group]
+            # Another seed than in `check_prior`: with every site and param given, none may matter.
+            scores = self.guard.checked_scores(self.classifiers, draws, rows.x, model.params, 1)
+            self.guard.losses.check_means(scores, train_losses[group], rows, resolution)
 
     def warnings(self, particles: np.ndarray, counts: np.ndarray, study: Study) -> list[str]:
         model, found = self.classifiers.hypotheses, []

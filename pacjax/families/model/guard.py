@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ from pacjax.tracing.internals import present_arrays
 
 # Values that one batch may hold in the model's widest layer.
 _BATCH_VALUES = 1 << 24
+# And among its scores, of which the comparison holds several copies.
+_BATCH_SCORES = 1 << 22
 # Where two values differ, the inputs are moved by this many floats to see what rounding can do.
 _NUDGES = (2, 8, 32, 32, 128, 128, 512, 512)
 # As a share of the input: two floats of bfloat16.
@@ -58,7 +61,8 @@ def _in_batches(classifiers: ModelClassifiers, x: np.ndarray) -> tuple[np.ndarra
     """
     x = x[np.arange(padded_size(len(x))) % len(x)]
     width = max(classifiers.hypotheses.score_row.structure.row_width, x[0].size)
-    return x, min(len(x), max(2, _BATCH_VALUES // width))
+    num_scores = math.prod(classifiers.hypotheses.score_shape)
+    return x, min(len(x), max(2, min(_BATCH_VALUES // width, _BATCH_SCORES // num_scores)))
 
 
 def check_has_scores(classifiers: ModelClassifiers, x: np.ndarray, name: RowName) -> None:
