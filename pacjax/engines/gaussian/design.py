@@ -28,6 +28,8 @@ _FEWEST_ROWS = 64
 _MOST_ROWS = 4096
 # The values that a chunk may hold, in a device's `Capacity.tile`.
 _CHUNK_TILES = 8
+# And the scores of one draw on it, of which `DRAWS_AT_ONCE` are held together.
+_SCORE_TILES = 2
 # So that few sizes are ever compiled, the directions are padded to a multiple of this,
 _WIDTH_STEP = 256
 # or to this many where they are few, and more would cost more than compiling does.
@@ -245,6 +247,8 @@ class Design:
         if has_labels:
             groups = [numbers[index[numbers] == k] for k in range(linear.num_columns)]
         room = _CHUNK_TILES * devices.capacity().tile / (self.shape[1] * linear.per_row)
+        if self.is_diagonal:  # the draws' scores then outgrow the loadings
+            room = min(room, _SCORE_TILES * devices.capacity().tile / linear.num_columns)
         length = _power_of_two(min(len(numbers) / (8 * len(groups)), room))
         length = min(max(length, _FEWEST_ROWS), _MOST_ROWS)
         parts = [group[part] for group in groups for part in devices.spans(len(group), length)]
